@@ -1,0 +1,1 @@
+"""An agent runtime on structured concurrency, for trio and asyncio."""

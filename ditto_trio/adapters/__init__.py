@@ -1,0 +1,1 @@
+"""One package for each optional dependency: mcp, nats, otel, postgres and redis."""

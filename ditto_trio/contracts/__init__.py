@@ -1,0 +1,48 @@
+"""The types that every other package speaks in: messages, node types, results, errors, and their JSON."""
+
+from ._common import Embedder, ErrorInfo, Message, Reference, ToolCall, Usage
+from ._contract import ABSENT, JsonObject, JsonValue
+from ._errors import (
+    ConfigError,
+    ContractError,
+    DittoError,
+    GraphError,
+    LoopLimitError,
+    MissingExtraError,
+    NoWorkerAvailableError,
+    PermissionDeniedError,
+    RunStoppedError,
+    RuntimeClosedError,
+    StepTimeoutError,
+    TransportError,
+)
+from ._json import from_json, to_json
+from ._node import NodeResult, NodeType
+
+__all__ = [
+    "ABSENT",
+    "ConfigError",
+    "ContractError",
+    "DittoError",
+    "Embedder",
+    "ErrorInfo",
+    "GraphError",
+    "JsonObject",
+    "JsonValue",
+    "LoopLimitError",
+    "Message",
+    "MissingExtraError",
+    "NoWorkerAvailableError",
+    "NodeResult",
+    "NodeType",
+    "PermissionDeniedError",
+    "Reference",
+    "RunStoppedError",
+    "RuntimeClosedError",
+    "StepTimeoutError",
+    "ToolCall",
+    "TransportError",
+    "Usage",
+    "from_json",
+    "to_json",
+]

@@ -1,0 +1,45 @@
+"""JSON Schema: made from a type, and enforced on a value."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ._contract import JsonObject, JsonValue
+from ._errors import ContractError
+from ._json import adapter, to_json
+
+_MESSAGE_LIMIT = 300
+
+
+def json_schema(type: Any) -> dict[str, JsonValue]:
+    """Give the JSON Schema of the data that `from_json` accepts for `type`."""
+    return adapter(type).json_schema()
+
+
+def schema_validator(schema: JsonObject) -> Callable[[JsonValue], None]:
+    """Give a function that raises `ContractError` for a value that breaks `schema`.
+
+    A schema that is itself invalid raises at once. A `$ref` to another document is never fetched.
+    """
+    from jsonschema import Draft202012Validator, SchemaError
+    from jsonschema.exceptions import best_match
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    plain = to_json(schema)
+    dialect = validator_for(plain, default=Draft202012Validator)
+    try:
+        dialect.check_schema(plain)
+    except SchemaError as error:
+        raise ContractError(f"Invalid JSON Schema at {error.json_path}: {error.message}") from None
+    validator = dialect(plain, registry=Registry())
+
+    def validate(value: JsonValue) -> None:
+        try:
+            problem = best_match(validator.iter_errors(to_json(value)))
+        except Unresolvable as error:
+            raise ContractError(f"The JSON Schema refers to {error.ref!r}, which it does not hold.") from None
+        if problem is not None:
+            raise ContractError(f"{problem.json_path}: {problem.message[:_MESSAGE_LIMIT]}")
+
+    return validate

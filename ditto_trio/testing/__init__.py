@@ -1,0 +1,3 @@
+"""What applications import in their own tests."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""The built-in workers, one package each: context, memory, infer, interaction and retrieval."""
