@@ -83,7 +83,7 @@ def _encode(value: Any) -> JsonValue:
     if kind is list or kind is tuple:
         return [item if type(item) in _SCALARS else _encode(item) for item in value]
     if isinstance(value, Contract):
-        return _encode_contract(value)
+        return _encode_contract(value, kind)
     if kind is dict or isinstance(value, Mapping):
         return {_encode_key(key): _encode(item) for key, item in value.items()}
     if isinstance(value, float):
@@ -110,9 +110,9 @@ def _encode_key(key: object) -> str:
     return encoded
 
 
-def _encode_contract(value: Contract) -> JsonValue:
+def _encode_contract(value: Any, kind: Any) -> JsonValue:
     encoded = {}
-    for name, wire, optional in _fields(type(value)):
+    for name, wire, optional in _fields(kind):
         item = getattr(value, name)
         if item is ABSENT or (optional and item is None):
             continue
