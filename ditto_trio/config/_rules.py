@@ -1,0 +1,101 @@
+"""What a setting may hold. A section declares each key once, with its default and its rule."""
+
+import math
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar, dataclass_transform
+
+from ditto_trio.contracts import ConfigError
+from ditto_trio.contracts._contract import wire_name
+
+T = TypeVar("T")
+
+_LONGEST_MILLISECONDS = 2**31 - 1
+
+
+class Rule(NamedTuple):
+    """The values that the file may give for a key, and how one becomes the Python value."""
+
+    expects: str
+    accepts: Callable[[Any], bool]
+    convert: Callable[[Any], Any] = lambda value: value
+
+    def check(self, name: str, value: object) -> None:
+        """Hold an option that was given in code to this rule."""
+        if not self.accepts(value):
+            raise ConfigError(f"{name} must be {self.expects}, not {value!r}.")
+
+
+def whole(low: int, high: int = 2**53) -> Rule:
+    """Accept an integer in a range."""
+    bounds = f"of at least {low}" if high == 2**53 else f"from {low} to {high}"
+    return Rule(f"a whole number {bounds}", lambda value: type(value) is int and low <= value <= high)
+
+
+def number(low: float, high: float) -> Rule:
+    """Accept any number in a range."""
+    return Rule(f"a number from {low} to {high}", lambda v: type(v) in (int, float) and low <= v <= high)
+
+
+def unlimited_or(rule: Rule) -> Rule:
+    """Also accept infinity."""
+    return Rule(f"{rule.expects}, or .inf", lambda v: v == math.inf or rule.accepts(v), rule.convert)
+
+
+def one_of(*choices: str) -> Rule:
+    """Accept one of some words, in any letter case."""
+    return Rule(f"one of {', '.join(choices)}", lambda v: type(v) is str and v.lower() in choices, str.lower)
+
+
+MILLISECONDS = whole(1, _LONGEST_MILLISECONDS)._replace(convert=lambda value: value / 1000)
+SECONDS = Rule("a number of seconds above 0", lambda value: type(value) in (int, float) and value > 0)
+LIMIT = unlimited_or(whole(1))
+TEXT = Rule("a string that is not empty", lambda value: type(value) is str and value != "")
+TEXTS = Rule("a list of strings, like [END]", lambda v: type(v) is list and all(map(TEXT.accepts, v)), tuple)
+OBJECT = Rule("a mapping", lambda value: type(value) is dict, MappingProxyType)
+
+
+class Setting(NamedTuple):
+    """One key of the file: its default, and its rule or the section that it opens."""
+
+    default: Any
+    rule: "Rule | type[Section]"
+    key: str
+
+
+def setting(rule: Rule, *, default: T, key: str = "") -> T:
+    """Declare a value. Its key in the file is the field's name in camelCase, unless one is given."""
+    return Setting(default, rule, key)  # type: ignore[return-value]
+
+
+def section(default: T, *, key: str = "") -> T:
+    """Declare a nested section, with its defaults."""
+    return Setting(default, type(default), key)  # type: ignore[return-value, arg-type]
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Section:
+    """A frozen group of settings. Not a dataclass, since twenty of those add 10 ms to every import."""
+
+    _settings: ClassVar[dict[str, Setting]]
+
+    def __init_subclass__(cls) -> None:
+        declared = {name: value for name, value in vars(cls).items() if isinstance(value, Setting)}
+        cls._settings = {name: s._replace(key=s.key or wire_name(name)) for name, s in declared.items()}
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update({name: values.pop(name, s.default) for name, s in self._settings.items()})
+        if values:
+            raise TypeError(f"{type(self).__name__} has no setting {', '.join(values)}")
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"cannot assign to {name!r}: the configuration is frozen")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
