@@ -1,0 +1,57 @@
+"""CONTEXT: the working set of a turn. Load it, update it, and select or compress it to fit a budget."""
+
+from ._compress import Compressor
+from ._contracts import (
+    COMPRESS,
+    LOAD,
+    SELECT,
+    UPDATE,
+    CompressInput,
+    Context,
+    ContextError,
+    ContextIngress,
+    ContextItem,
+    ContextScope,
+    ContextSelection,
+    LoadInput,
+    SelectInput,
+    SelectStrategy,
+    UpdateInput,
+)
+from ._edit import ReferenceResolver
+from ._messages import to_messages
+from ._policy import ContextPolicy, TokenEstimator
+from ._rag import RagCandidate, create_rag_strategy
+from ._select import Selector
+from ._state import ContextStateStore, InMemoryContextStore, StoredContext
+from ._worker import create_context_worker
+
+__all__ = [
+    "COMPRESS",
+    "LOAD",
+    "SELECT",
+    "UPDATE",
+    "CompressInput",
+    "Compressor",
+    "Context",
+    "ContextError",
+    "ContextIngress",
+    "ContextItem",
+    "ContextPolicy",
+    "ContextScope",
+    "ContextSelection",
+    "ContextStateStore",
+    "InMemoryContextStore",
+    "LoadInput",
+    "RagCandidate",
+    "ReferenceResolver",
+    "SelectInput",
+    "SelectStrategy",
+    "Selector",
+    "StoredContext",
+    "TokenEstimator",
+    "UpdateInput",
+    "create_context_worker",
+    "create_rag_strategy",
+    "to_messages",
+]
