@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar, cast, dataclass_transform
 
 from ditto_trio.contracts import ConfigError
 from ditto_trio.contracts._contract import wire_name
@@ -87,6 +87,12 @@ class Section:
         vars(self).update({name: values.pop(name, s.default) for name, s in self._settings.items()})
         if values:
             raise TypeError(f"{type(self).__name__} has no setting {', '.join(values)}")
+
+    @classmethod
+    def _check(cls, **options: object) -> None:
+        """Hold options that were given in code to the rules of the keys that they override."""
+        for name, value in options.items():
+            cast(Rule, cls._settings[name].rule).check(name, value)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"cannot assign to {name!r}: the configuration is frozen")

@@ -49,5 +49,11 @@ async def end_group(process: "Process") -> None:
         signal_group(process, signal.SIGKILL)
         await process.aclose()
         with anyio.move_on_after(_REAP_WAIT):
-            while signal_group(process, 0):  # noqa: ASYNC110 (only a parent can wait for a process)
-                await anyio.sleep(0.005)
+            await wait_for_group(process)
+
+
+async def wait_for_group(process: "Process") -> None:
+    """Wait until the process and the rest of its group have ended."""
+    await process.wait()
+    while signal_group(process, 0):  # noqa: ASYNC110 (only its parent can wait for a process)
+        await anyio.sleep(0.005)

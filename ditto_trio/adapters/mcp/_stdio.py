@@ -1,0 +1,125 @@
+"""An MCP server as a child process.
+
+The SDK has such a transport, but it leaves the rest of the process group running when the first process exits
+by itself, as a wrapper script does, and it buffers a line of any length.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio.abc import ByteReceiveStream, ByteSendStream, ObjectReceiveStream, ObjectSendStream, Process
+from anyio.streams.buffered import BufferedByteReceiveStream
+from mcp import types
+from mcp.client.stdio import get_default_environment
+from mcp.shared.message import SessionMessage
+
+from ditto_trio.contracts import ConfigError
+from ditto_trio.contracts._json import dump_json
+from ditto_trio.sandbox._processes import end_group, signal_group, start_group, wait_for_group
+
+from ._connection import MAX_MESSAGE_BYTES, McpConnection, connect
+
+logger = logging.getLogger("ditto_trio.mcp")
+
+# How long a server gets to exit once its input has closed, and again after SIGTERM.
+_EXIT_GRACE = 1.0
+_PIPE_ENDED = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.IncompleteRead, OSError)
+
+
+def connect_mcp_stdio(
+    command: str,
+    args: Sequence[str] = (),
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    connect_timeout: float = 30.0,
+) -> AbstractAsyncContextManager[McpConnection]:
+    """Run an MCP server for an `async with` block. Leaving it ends the server's whole process group.
+
+    The server gets `env`, and of this process's variables only HOME, LOGNAME, PATH, SHELL, TERM and USER.
+    """
+    if isinstance(args, str):
+        raise ConfigError(f"args must be a list of strings, like {args.split()[:1]}.")
+    environment = {**get_default_environment(), **(env or {})}
+    folder = None if cwd is None else Path(cwd)
+    return connect(repr(command), partial(_open, [command, *args], environment, folder), connect_timeout)
+
+
+@asynccontextmanager
+async def _open(
+    argv: list[str], env: dict[str, str], cwd: Path | None, on_end: Callable[[], None]
+) -> AsyncIterator[Any]:
+    pipe = subprocess.PIPE
+    process = await start_group(argv, cwd=cwd, env=env, stdin=pipe, stdout=pipe, stderr=None)
+    assert process.stdin and process.stdout
+    to_client, incoming = anyio.create_memory_object_stream[SessionMessage]()
+    outgoing, from_client = anyio.create_memory_object_stream[SessionMessage]()
+    written = anyio.Event()
+    try:
+        with to_client, incoming, outgoing, from_client:
+            async with anyio.create_task_group() as group:
+                group.start_soon(_read, process.stdout, to_client, on_end)
+                group.start_soon(_write, from_client, process.stdin, to_client, written)
+                yield incoming, outgoing
+                outgoing.close()
+                await _ask_to_exit(process, written)
+                group.cancel_scope.cancel()
+    finally:
+        await end_group(process)
+
+
+async def _ask_to_exit(process: Process, written: anyio.Event) -> None:
+    assert process.stdin
+    with anyio.move_on_after(_EXIT_GRACE), suppress(*_PIPE_ENDED):
+        await written.wait()
+        await process.stdin.aclose()
+        await wait_for_group(process)
+    signal_group(process, signal.SIGTERM)
+    with anyio.move_on_after(_EXIT_GRACE):
+        await wait_for_group(process)
+
+
+async def _read(
+    stdout: ByteReceiveStream, to_client: ObjectSendStream[SessionMessage], on_end: Callable[[], None]
+) -> None:
+    lines = BufferedByteReceiveStream(stdout)
+    try:
+        with suppress(*_PIPE_ENDED):
+            while True:
+                line = await lines.receive_until(b"\n", MAX_MESSAGE_BYTES)
+                try:
+                    message = types.jsonrpc_message_adapter.validate_json(line.decode(errors="replace"))
+                except ValueError:
+                    logger.warning("An MCP server wrote a line that is not a message (%d bytes)", len(line))
+                    await anyio.lowlevel.checkpoint()
+                else:
+                    await to_client.send(SessionMessage(message))
+    except anyio.DelimiterNotFound:
+        logger.warning("An MCP server sent a message of over %d bytes, and is ended", MAX_MESSAGE_BYTES)
+    on_end()
+    await to_client.aclose()
+
+
+async def _write(
+    from_client: ObjectReceiveStream[SessionMessage],
+    stdin: ByteSendStream,
+    to_client: ObjectSendStream[SessionMessage],
+    written: anyio.Event,
+) -> None:
+    try:
+        async for item in from_client:
+            # Through Python's values, since pydantic's own JSON fails on a lone surrogate.
+            message = item.message.model_dump(by_alias=True, exclude_unset=True)
+            await stdin.send(dump_json(message) + b"\n")
+    except _PIPE_ENDED:
+        await to_client.aclose()
+        await from_client.aclose()
+    written.set()

@@ -1,0 +1,170 @@
+"""The four INTERACTION nodes, with their inputs, outputs and errors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from ditto_trio.contracts import (
+    DittoError,
+    ErrorInfo,
+    JsonObject,
+    JsonValue,
+    Message,
+    NodeType,
+    Reference,
+    ToolCall,
+)
+from ditto_trio.contracts._contract import Contract
+
+Status: TypeAlias = Literal["success", "failed", "cancelled", "timeout", "unknown"]
+
+
+class InteractionError(DittoError):
+    """A call names no registered tool or server, or a tool, a server or a sink broke its contract.
+
+    The codes are UNKNOWN_TOOL, UNKNOWN_MCP_SERVER, MCP_UNAVAILABLE, MCP_DISCOVERY_LIMIT and INVALID_RESULT.
+    """
+
+    code = "INVALID_RESULT"
+
+
+class ToolError(DittoError):
+    """Raise this in a tool to give a failed result. The model reads the message, so say what to do."""
+
+    code = "TOOL_ERROR"
+
+    def __init__(self, message: str, *, code: str | None = None, retryable: bool | None = None) -> None:
+        super().__init__(message, code=code)
+        self.retryable = retryable
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolResult(Contract):
+    """What a tool gives when a plain value is not enough.
+
+    A success needs `content`, `structured_content` or `references`. Any other status needs `error`.
+    """
+
+    status: Status = "success"
+    content: JsonValue = None
+    structured_content: JsonValue = None
+    references: Sequence[Reference] | None = None
+    error: ErrorInfo | None = None
+    metadata: JsonObject | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExternalResult(Contract):
+    """The outcome of one call. `source` is the tool's name, or `<server>:<tool>` for MCP."""
+
+    call_id: str
+    source: str
+    status: Status
+    content: JsonValue = None
+    structured_content: JsonValue = None
+    references: tuple[Reference, ...] | None = None
+    error: ErrorInfo | None = None
+    metadata: JsonObject | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Observation(Contract):
+    """An `ExternalResult` whose content has become a tool message."""
+
+    call_id: str
+    source: str
+    status: Status
+    message: Message
+    structured_content: JsonValue = None
+    references: tuple[Reference, ...] | None = None
+    error: ErrorInfo | None = None
+    metadata: JsonObject | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolInput(Contract):
+    """The input of `TOOL`."""
+
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ObserveInput(Contract):
+    """The input of `OBSERVE`."""
+
+    result: ExternalResult
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class McpInput(Contract):
+    """The input of `MCP`. `"invoke"` needs `server` and `call`; `"discover"` with no server visits all."""
+
+    operation: Literal["discover", "invoke"]
+    server: str | None = None
+    call: ToolCall | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class McpCapability(Contract):
+    """A tool that an MCP server offers."""
+
+    server: str
+    name: str
+    description: str | None = None
+    input_schema: JsonObject | None = None
+    output_schema: JsonObject | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class McpOutput(Contract):
+    """The output of `MCP`: `capabilities` after `"discover"`, and `result` after `"invoke"`."""
+
+    operation: Literal["discover", "invoke"]
+    capabilities: tuple[McpCapability, ...] | None = None
+    result: ExternalResult | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Artifact(Contract):
+    """A named file or object that goes with an output."""
+
+    name: str
+    reference: Reference
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OutputInput(Contract):
+    """The input of `OUTPUT`. A sink can use `delivery_id` to recognise a repeat."""
+
+    delivery_id: str
+    message: Message
+    artifacts: Sequence[Artifact] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OutputReceipt(Contract):
+    """A sink's answer. A status other than `"accepted"` needs `error`."""
+
+    delivery_id: str
+    status: Literal["accepted", "rejected", "unknown"]
+    artifacts: tuple[Artifact, ...] | None = None
+    error: ErrorInfo | None = None
+    metadata: JsonObject | None = None
+
+
+def _only_discovers(input: Any) -> bool:
+    operation = input.get("operation") if isinstance(input, Mapping) else getattr(input, "operation", None)
+    return operation == "discover"
+
+
+TOOL = NodeType("INTERACTION.ACT.TOOL", ToolInput, ExternalResult, decodes_input=True)
+"""Run a registered tool."""
+
+MCP = NodeType("INTERACTION.ACT.MCP", McpInput, McpOutput, decodes_input=True, idempotent=_only_discovers)
+"""List the tools of MCP servers, or call one."""
+
+OBSERVE = NodeType("INTERACTION.OBSERVE", ObserveInput, Observation, decodes_input=True, idempotent=True)
+"""Turn the result of a call into a message for a model."""
+
+OUTPUT = NodeType("INTERACTION.OUTPUT", OutputInput, OutputReceipt, decodes_input=True)
+"""Hand a final message to the application's sink."""

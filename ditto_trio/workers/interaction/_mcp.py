@@ -1,0 +1,109 @@
+"""MCP servers by name, and the node that lists and calls their tools."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from ditto_trio.contracts import ConfigError, ContractError, JsonObject, from_json
+from ditto_trio.runtime import WorkerContext
+
+from ._contracts import InteractionError, McpCapability, McpInput, McpOutput, ToolResult
+from ._results import require_text, stamp
+from ._tools import add_removably
+
+MAX_PAGES = 100
+MAX_CAPABILITIES = 1000
+
+
+class McpClient(Protocol):
+    """An open connection to an MCP server. `ditto_trio.adapters.mcp` makes them."""
+
+    async def list_tools(self, cursor: str | None) -> JsonObject:
+        """Give one page as MCP sends it: `{"tools": [{"name": ..., ...}], "nextCursor": ...}`."""
+        ...
+
+    async def call_tool(self, name: str, arguments: JsonObject) -> ToolResult:
+        """Call a tool. The status is `"unknown"` if the call may have run but no answer came."""
+        ...
+
+
+class McpRegistry:
+    """MCP connections by name. Pass one as a worker's `mcp` to add and remove servers while it runs."""
+
+    def __init__(self, clients: Mapping[str, McpClient] | None = None) -> None:
+        self._clients: dict[str, McpClient] = {}
+        for name, client in (clients or {}).items():
+            self.register(name, client)
+
+    def register(self, name: str, client: McpClient) -> Callable[[], None]:
+        """Add a server, and give the function that removes it. Closing it stays the application's job."""
+        if not isinstance(name, str) or not name.strip() or name in self._clients:
+            raise ConfigError(f"Each MCP server needs a name of its own, and {name!r} is blank or taken.")
+        if not (hasattr(client, "list_tools") and hasattr(client, "call_tool")):
+            raise ConfigError(
+                f"The MCP server {name!r} is not an open connection. "
+                "Use `async with connect_mcp_stdio(...) as connection`, and pass that."
+            )
+        return add_removably(self._clients, name, client)
+
+
+async def act(registry: McpRegistry, input: McpInput, ctx: WorkerContext) -> McpOutput:
+    """Handle ACT.MCP."""
+    input = from_json(McpInput, input)
+    server, call = input.server, input.call
+    if input.operation == "discover":
+        if call is not None:
+            raise ContractError("Invalid McpInput: the operation 'discover' takes no call.")
+        names = list(registry._clients) if server is None else [server]
+        clients = {name: _permitted_client(registry, name, ctx) for name in names}
+        return McpOutput(operation="discover", capabilities=await _discover(clients))
+    if server is None or call is None:
+        raise ContractError("Invalid McpInput: the operation 'invoke' needs a server and a call.")
+    require_text(call.id, "call.id")
+    require_text(call.name, "call.name")
+    result = await _permitted_client(registry, server, ctx).call_tool(call.name, call.arguments)
+    return McpOutput(operation="invoke", result=stamp(result, call, f"{server}:{call.name}"))
+
+
+def _permitted_client(registry: McpRegistry, name: str, ctx: WorkerContext) -> McpClient:
+    sandbox = ctx.services.sandbox
+    sandbox.require("mcp", name)
+    if name not in registry._clients:
+        known = ", ".join(other for other in registry._clients if sandbox.allows("mcp", other)) or "none"
+        message = f"No MCP server is called {name!r}. There are: {known}."
+        raise InteractionError(message, code="UNKNOWN_MCP_SERVER")
+    return registry._clients[name]
+
+
+async def _discover(clients: Mapping[str, McpClient]) -> tuple[McpCapability, ...]:
+    found: list[McpCapability] = []
+    pages = 0
+    for server, client in clients.items():
+        cursor: str | None = None
+        seen: set[str | None] = set()
+        while cursor not in seen:
+            seen.add(cursor)
+            pages += 1
+            if pages > MAX_PAGES:
+                raise _over_limit(server, f"{MAX_PAGES} pages")
+            tools, cursor = _read_page(server, await client.list_tools(cursor))
+            found += tools
+            if len(found) > MAX_CAPABILITIES:
+                raise _over_limit(server, f"{MAX_CAPABILITIES} tools")
+        if cursor is not None:
+            raise InteractionError(f"The MCP server {server!r} repeats a cursor, so its list has no end.")
+    return tuple(found)
+
+
+def _read_page(server: str, page: JsonObject) -> tuple[list[McpCapability], str | None]:
+    try:
+        page = from_json(JsonObject, page)
+        tools = [{**tool, "server": server} for tool in from_json(list[JsonObject], page.get("tools"))]
+        cursor = from_json(str | None, page.get("nextCursor"))
+        return from_json(list[McpCapability], tools, ignore_unknown=True), cursor or None
+    except ContractError as error:
+        raise InteractionError(f"The MCP server {server!r} sent an invalid list of tools. {error}") from None
+
+
+def _over_limit(server: str, limit: str) -> InteractionError:
+    message = f"Discovery passed its limit of {limit} at the MCP server {server!r}. Ask one server at a time."
+    return InteractionError(message, code="MCP_DISCOVERY_LIMIT")
