@@ -1,0 +1,158 @@
+"""What a handler can see and do."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, overload
+
+import anyio
+
+from ditto_trio.contracts import GraphError, NodeType
+from ditto_trio.contracts._node import InputT, OutputT
+
+from ._events import Event
+from ._graph import Graph, Results, RunInputT
+from ._ports import ArtifactStore, Execution, WorkerAddress
+from ._replica import Replica
+from ._services import RuntimeServices
+
+if TYPE_CHECKING:
+    from ._call import Call
+    from ._step import StepRun
+
+
+class StopAdvice:
+    """`ctx.signal`: a view of whether the run is stopping."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, call: "Call") -> None:
+        self._call = call
+
+    @property
+    def stopped(self) -> bool:
+        """True once no later step will start, so that a handler may wrap up early. Threads may read it."""
+        return self._call.advised_to_stop()
+
+
+class WorkerContext:
+    """The second argument of every handler. It may be used only until that handler returns."""
+
+    __slots__ = ("_live",)
+
+    def __init__(self, step: "StepRun") -> None:
+        self._live: StepRun | None = step
+
+    @property
+    def _step(self) -> "StepRun":
+        if self._live is None:
+            raise GraphError(
+                "This ctx belongs to a handler that has returned. Await all work before returning.",
+                code="CONTEXT_CLOSED",
+            )
+        return self._live
+
+    @property
+    def _home(self) -> Replica:
+        replica = self._step.replica
+        assert replica is not None
+        return replica
+
+    @property
+    def resources(self) -> Any:
+        """What the worker's `resources()` made for this replica."""
+        return self._home.resources
+
+    @property
+    def config(self) -> Any:
+        """The worker's `config`, which its replicas share."""
+        return self._home.config
+
+    @property
+    def services(self) -> RuntimeServices:
+        """The configuration, sandbox and model providers of this replica."""
+        return self._home.services
+
+    @property
+    def worker(self) -> WorkerAddress:
+        """The address of this replica."""
+        return self._home.address
+
+    @property
+    def artifacts(self) -> ArtifactStore | None:
+        """The runtime's artifact store, if it has one."""
+        return self._step.call.engine.artifacts
+
+    @property
+    def execution(self) -> Execution | None:
+        """The graph step that this handler works for, or `None` under a plain `runtime.invoke`."""
+        return self._step.execution
+
+    @property
+    def idempotency_key(self) -> str:
+        """A key for this step's effect, which stays the same across retries, resumes and transports."""
+        return self._step.idempotency_key
+
+    @property
+    def signal(self) -> StopAdvice:
+        """`signal.stopped` says that no later step will start. This one is not being cancelled for that."""
+        return StopAdvice(self._step.call)
+
+    @property
+    def deadline(self) -> float:
+        """The step's timeout or the caller's deadline, even behind a grace, in `anyio.current_time`."""
+        return min(self._step.call.deadline, self._step.timeout_at)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether this step is being cancelled. For threads and CPU loops, which reach no `await`."""
+        step = self._step
+        try:
+            deadline = anyio.current_effective_deadline()
+        except RuntimeError:  # in a thread, where the event loop keeps the branch up to date for us
+            deadline = step.timeout_at
+        else:
+            step.call.stopping()
+        return min(deadline, step.timeout_at, step.branch.cancel_at) <= step.call.engine.clock()
+
+    @overload
+    async def invoke(
+        self,
+        node: NodeType[InputT, OutputT],
+        input: InputT | Mapping[str, Any],
+        *,
+        worker_id: str | None = None,
+    ) -> OutputT: ...
+    @overload
+    async def invoke(self, node: str, input: object, *, worker_id: str | None = None) -> Any: ...
+    async def invoke(
+        self, node: NodeType[Any, Any] | str, input: Any, *, worker_id: str | None = None
+    ) -> Any:
+        """Call a public node on whichever worker routing picks. The call belongs to this step."""
+        return await self._step.call.engine.launcher.invoke(self._step, node, input, worker_id, {})
+
+    async def run(
+        self, graph: Graph[RunInputT], input: RunInputT, *, concurrency: float | None = None
+    ) -> Results:
+        """Run a graph on this replica, with its private nodes too, without taking another of its slots."""
+        return await self._step.call.engine.launcher.run_at_home(self._step, graph, input, concurrency)
+
+    async def emit(self, event: Event) -> None:
+        """Publish an event. Its handlers belong to the runtime, and this does not wait for them."""
+        await self._step.call.engine.events.emit(event)
+
+    async def report(self, payload: Any) -> None:
+        """Send progress to the streams that watch this call, if any. Waits while a reader is behind."""
+        await self._step.report(payload)
+
+    async def ask(self, question: Any) -> Any:
+        """Give a person's answer, pausing the durable run until there is one.
+
+        The handler runs again from its top when the run resumes, so ask before any effect.
+        """
+        step = self._step
+        if step.call.journal is None:
+            raise GraphError(
+                f"{step.describe()} asked a question, which needs a durable run in the worker's own process. "
+                "Pass checkpoint=Checkpoint(store, run_id).",
+                code="NOT_DURABLE",
+            )
+        return await step.call.journal.ask(step, question)

@@ -1,0 +1,48 @@
+"""The port behind `checkpoint=`. It sees the scheduler's own objects, so only `Checkpoint` implements it."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from ditto_trio.contracts import DittoError
+
+if TYPE_CHECKING:
+    from ._graph import Results
+    from ._scheduler import GraphRun
+    from ._step import StepRun
+
+T = TypeVar("T")
+
+# The codes of the errors that `Journal.pause_error` gives.
+PAUSE_CODES = ("RUN_PAUSED", "UNKNOWN_OUTCOME")
+
+
+class Paused(BaseException):
+    """Unwinds a step that cannot go on in this call. `except Exception` in a handler must not catch it."""
+
+
+class Journal(Protocol):
+    """One open durable run."""
+
+    def nested(self, name: str, args: tuple[Any, ...]) -> "Journal":
+        """Give the journal of a plan that this one's plan starts."""
+
+    async def graph(self, run: "GraphRun", execute: Callable[[], Awaitable["Results"]]) -> "Results":
+        """Surround a graph that is a call of its own, in the caller's task. A loop's rounds are not."""
+
+    async def step(self, step: "StepRun") -> Any:
+        """Give a bound step's output: a stored one, or that of `await step.perform()`."""
+
+    async def ask(self, step: "StepRun", question: Any) -> Any:
+        """Give the stored answer, or store the question and call `step.pause()`."""
+
+    def pause_error(self) -> DittoError:
+        """Give the error for a call that has ended because steps paused."""
+
+
+class Checkpointer(Protocol):
+    """What `checkpoint=` takes: a `ditto_trio.checkpoints.Checkpoint`."""
+
+    async def _drive(
+        self, kind: str, name: str, args: tuple[Any, ...], work: Callable[[Journal], Awaitable[T]]
+    ) -> T:
+        """Claim the run, call `work`, and let go. Runs in a child task, where shields hold."""

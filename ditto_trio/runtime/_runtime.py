@@ -1,0 +1,221 @@
+"""The public face of the runtime. Each method checks admission and hands over to the module for its job."""
+
+import math
+import uuid
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack, overload
+
+from ditto_trio.config import RuntimeConfig
+from ditto_trio.contracts import ConfigError, NodeType
+from ditto_trio.contracts._node import InputT, OutputT
+from ditto_trio.sandbox import SandboxExecutor, SandboxPolicy
+
+from ._checks import check_count, check_seconds
+from ._definition import WorkerDefinition
+from ._engine import Engine
+from ._events import Event, EventFabric, EventFailure, LocalEventFabric
+from ._graph import Graph, Results, RunInputT
+from ._launch import Launcher
+from ._loop import Loop, StateT, run_loop
+from ._options import RunOptions
+from ._plan import Plan, run_plan
+from ._ports import ArtifactStore, Instrument, Invocation, Transport, WorkerAddress
+from ._record import RunRecord
+from ._registry import Registry, WorkerHandle, WorkerInfo
+from ._services import RuntimeServices, create_runtime_services
+from ._stream import Stream
+
+if TYPE_CHECKING:
+    from ditto_trio.workers.infer import ModelProvider
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class Runtime:
+    """Routes steps to workers, and owns everything that it starts. Use it with `async with`.
+
+    `workers` is a list of definitions, or a mapping from worker ids to them. `config`, `providers`, `sandbox`
+    and `sandbox_executor` make the default `services`. `host_id` is the same for all runtimes on a machine,
+    and `process_id` differs between them. `drain_timeout` is how long closing lets accepted work go on.
+    The application owns, and closes afterwards, the `transports`, `events` and `artifacts` that it passes.
+    """
+
+    def __init__(
+        self,
+        *,
+        workers: Iterable[WorkerDefinition] | Mapping[str, WorkerDefinition] = (),
+        config: RuntimeConfig | None = None,
+        providers: Mapping[str, "ModelProvider"] | None = None,
+        sandbox: SandboxPolicy | None = None,
+        sandbox_executor: SandboxExecutor | None = None,
+        host_id: str = "local",
+        process_id: str | None = None,
+        transports: Iterable[Transport] = (),
+        events: EventFabric | None = None,
+        artifacts: ArtifactStore | None = None,
+        instruments: Iterable[Instrument] = (),
+        drain_timeout: float = math.inf,
+    ) -> None:
+        process_id = str(uuid.uuid4()) if process_id is None else process_id
+        if not host_id.strip() or not process_id.strip():
+            raise ConfigError("host_id and process_id must not be blank.")
+        services = create_runtime_services(
+            config=config, providers=providers, sandbox=sandbox, sandbox_executor=sandbox_executor
+        )
+        fabric = LocalEventFabric() if events is None else events
+        check_seconds("drain_timeout", drain_timeout)
+        self._engine = Engine(services, fabric, artifacts, tuple(instruments), drain_timeout)
+        self._launcher = self._engine.launcher = Launcher(self._engine)
+        self._registry = Registry(self._engine, host_id, process_id, transports)
+        self._first_workers: list[tuple[str | None, WorkerDefinition]] = (
+            list(workers.items()) if isinstance(workers, Mapping) else [(None, each) for each in workers]
+        )
+
+    async def __aenter__(self) -> Self:
+        await self._engine.open()
+        try:
+            for id, definition in self._first_workers:
+                await self._registry.add_local(definition, id, None)
+        except BaseException as error:
+            await self._engine.exit(error)
+            raise
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._engine.exit(error)
+
+    @property
+    def services(self) -> RuntimeServices:
+        """The services of every worker that was not given its own."""
+        return self._engine.services
+
+    async def register(
+        self, definition: WorkerDefinition, id: str | None = None, services: RuntimeServices | None = None
+    ) -> WorkerHandle:
+        """Start one replica of a worker, with its own resources."""
+        self._engine.admit()
+        return await self._registry.add_local(definition, id, services)
+
+    def register_remote(
+        self,
+        *,
+        address: WorkerAddress,
+        capabilities: Iterable[NodeType[Any, Any] | str],
+        transport_id: str,
+        concurrency: float | None = None,
+    ) -> WorkerHandle:
+        """Route calls to a worker elsewhere. `concurrency` limits this runtime's calls to it."""
+        self._engine.admit()
+        return self._registry.add_remote(address, capabilities, transport_id, concurrency)
+
+    def workers(self) -> list[WorkerInfo]:
+        """Give a snapshot of the registered workers."""
+        return self._registry.snapshot()
+
+    @overload
+    async def invoke(
+        self,
+        node: NodeType[InputT, OutputT],
+        input: InputT | Mapping[str, Any],
+        *,
+        worker_id: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> OutputT: ...
+    @overload
+    async def invoke(
+        self, node: str, input: object, *, worker_id: str | None = None, **options: Unpack[RunOptions]
+    ) -> Any: ...
+    async def invoke(
+        self,
+        node: NodeType[Any, Any] | str,
+        input: Any,
+        *,
+        worker_id: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Any:
+        """Call one node. In a record it is a graph of one step, both named after the node."""
+        return await self._launcher.invoke(self._engine.admit(), node, input, worker_id, options)
+
+    async def run(
+        self,
+        graph: Graph[RunInputT],
+        input: RunInputT,
+        *,
+        concurrency: float | None = None,
+        workers: Mapping[str, str] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Results:
+        """Run a graph, at most `concurrency` steps at a time. `workers` pins step ids to worker ids."""
+        return await self._launcher.run(self._engine.admit(), graph, input, concurrency, workers, options)
+
+    async def loop(
+        self,
+        loop: Loop[StateT],
+        state: StateT,
+        *,
+        concurrency: float | None = None,
+        workers: Mapping[str, Mapping[str, str]] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> StateT:
+        """Run a loop from `state`, and give its last state. `workers` holds pins by graph id."""
+        owner = self._engine.admit()
+        return await run_loop(self._launcher, owner, loop, state, concurrency, workers or {}, options)
+
+    async def plan(
+        self,
+        fn: Callable[[Plan, *Args], Awaitable[T]],
+        *args: *Args,
+        max_graphs: float | None = None,
+        concurrency: float | None = None,
+        workers: Mapping[str, Mapping[str, str]] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> T:
+        """Await `fn(plan, *args)`, which may start `max_graphs` graphs (by default, the configured 32)."""
+        owner, pins = self._engine.admit(), workers or {}
+        return await run_plan(self._launcher, owner, None, fn, args, max_graphs, concurrency, pins, options)
+
+    def stream(self, async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, buffer: int = 64) -> Stream[T]:
+        """Run `async_fn(*args)` as one piece of work, and watch the steps of every call that it makes."""
+        name = getattr(getattr(async_fn, "func", async_fn), "__name__", "stream")
+        return Stream(self._engine, name, lambda: async_fn(*args), check_count("buffer", buffer))
+
+    async def receive(self, invocation: Invocation, *, record: RunRecord | None = None) -> Any:
+        """Run a call that a transport has brought, on exactly the local worker that it addresses.
+
+        The input is decoded into the node's type. If this raises and `record` shows no step with an attempt,
+        the handler did not run.
+        """
+        self._engine.admit()
+        return await self._launcher.receive(invocation, {"record": record})
+
+    def subscribe(self, type: str, handler: Callable[[Event], object]) -> Callable[[], None]:
+        """Call a plain or async `handler` for each event of `type`, in order. Returns an unsubscriber."""
+        self._engine.admit()
+        return self._engine.events.subscribe(type, handler)
+
+    async def emit(self, event: Event) -> None:
+        """Publish an event. Waits for room in the queue, not for the handlers."""
+        self._engine.admit()
+        await self._engine.events.emit(event)
+
+    async def drain_events(self) -> list[EventFailure]:
+        """Wait for the handlers of all accepted events, and hand over their failures since the last time."""
+        return await self._engine.events.drain()
+
+    async def close(self, timeout: float | None = None) -> None:
+        """Refuse new work, let accepted work end, and dispose of the workers. Any task may call it.
+
+        After `timeout` seconds (by default, `drain_timeout`) what is still running is cancelled and awaited.
+        Failures to dispose are raised as one `ExceptionGroup`. Cancelling this call only ends its wait.
+        """
+        await self._engine.close(
+            self._engine.drain_timeout if timeout is None else check_seconds("timeout", timeout)
+        )
+
+    def request_close(self) -> None:
+        """Begin to close without waiting. Safe from handlers, other threads and signal handlers."""
+        self._engine.request_close()

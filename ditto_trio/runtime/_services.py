@@ -1,0 +1,40 @@
+"""The environment that handlers run in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from ditto_trio.config import RuntimeConfig
+from ditto_trio.sandbox import Sandbox, SandboxExecutor, SandboxPolicy
+
+if TYPE_CHECKING:
+    from ditto_trio.workers.infer import ModelProvider
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class RuntimeServices:
+    """What a handler finds at `ctx.services`. Made by `create_runtime_services`."""
+
+    config: RuntimeConfig
+    sandbox: Sandbox
+    providers: Mapping[str, "ModelProvider"] = field(repr=False)
+
+
+def create_runtime_services(
+    *,
+    config: RuntimeConfig | None = None,
+    providers: Mapping[str, "ModelProvider"] | None = None,
+    sandbox: SandboxPolicy | None = None,
+    sandbox_executor: SandboxExecutor | None = None,
+) -> RuntimeServices:
+    """Give a worker its own configuration, permissions and providers: `runtime.register(services=...)`.
+
+    `sandbox` replaces the permissions in `config`. `providers` are added to those that `config` names.
+    """
+    config = config or RuntimeConfig()
+    return RuntimeServices(
+        config=config,
+        sandbox=Sandbox(config.workspace, sandbox or config.sandbox, sandbox_executor),
+        providers=MappingProxyType(dict(providers or {})),
+    )
