@@ -26,7 +26,6 @@ _ADVICE = {
     "CORRUPT": "It is damaged; restore it from a backup.",
     "FULL": "The disk is full; free some space and try again.",
     "READONLY": "Check that you may write to the file and to its folder.",
-    "TOOBIG": "A value is too large for SQLite.",
 }
 
 
@@ -43,7 +42,7 @@ class Database:
 
     A transaction commits when its function returns, and rolls back when it raises or the caller is
     cancelled. The function may be called again if the file was locked. SQLite's errors come out as `error`,
-    with the code STORE_UNAVAILABLE, STORE_CLOSED or UNSUPPORTED_FORMAT.
+    with the code STORE_UNAVAILABLE as a rule.
     """
 
     def __init__(self, path: str | os.PathLike[str], format: Format, error: type[DittoError]) -> None:
@@ -155,6 +154,8 @@ class Database:
         if reason == "NOTADB":
             message = f"{what}: it is not a SQLite database. Give another path."
             return self._error(message, code="UNSUPPORTED_FORMAT")
+        if reason == "TOOBIG":
+            return self._error("A value is too large for SQLite. Split it up.", code="INVALID_INPUT")
         if reason == "BUSY":
             advice = f"Another process has kept it locked for {LOCK_TIMEOUT:g} s; try again when that ends."
         else:

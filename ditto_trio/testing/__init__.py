@@ -1,3 +1,5 @@
 """What applications import in their own tests."""
 
-__all__: list[str] = []
+from ._memory import check_memory_store
+
+__all__ = ["check_memory_store"]

@@ -52,6 +52,8 @@ class Session(Protocol):
 class SqlMemoryStore(ABC):
     """Memories in SQL tables. `seq` numbers them in order of creation and is never used again."""
 
+    _FOR_UPDATE = ""
+
     def __init__(self, embed: Embedder | None, embedding_model: str | None) -> None:
         if (embed is None) != (not embedding_model) or not (embed is None or callable(embed)):
             raise ConfigError(
@@ -65,6 +67,7 @@ class SqlMemoryStore(ABC):
         await self._open()
         try:
             if self._embed is not None:
+                await self._prepare_vectors()
                 await self._read(self._check_model)
         except BaseException:
             await self._close()
@@ -249,10 +252,10 @@ class SqlMemoryStore(ABC):
         # In one order, so that two batches seldom wait for each other.
         return _select(db, columns, by, sorted(names), f"ORDER BY {by} {self._FOR_UPDATE}")
 
-    _FOR_UPDATE = ""
-
     @abstractmethod
     async def _open(self) -> None: ...
+    @abstractmethod
+    async def _prepare_vectors(self) -> None: ...
     @abstractmethod
     async def _close(self) -> None: ...
     @abstractmethod

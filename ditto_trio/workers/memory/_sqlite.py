@@ -74,6 +74,9 @@ class SqliteMemoryStore(SqlMemoryStore):
     async def _open(self) -> None:
         await self._database.open()
 
+    async def _prepare_vectors(self) -> None:
+        self._matrix.clear()
+
     async def _close(self) -> None:
         await self._database.close()
         if self._embed is not None:

@@ -1,0 +1,221 @@
+"""A pool of PostgreSQL connections that async code uses one whole transaction at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import anyio
+import psycopg
+
+from ditto_trio._support.interruptible import Gate, run_interruptibly
+from ditto_trio._support.waiting import run_despite_cancel
+from ditto_trio.contracts import ConfigError, DittoError
+
+from . import _link
+from ._link import Link, Unreachable, parse_dsn
+
+T = TypeVar("T")
+
+Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
+
+_DEADLOCK_ATTEMPTS = 5
+_MIGRATION_LOCK = int.from_bytes(b"dittofmt")
+
+_ADVICE = {
+    "25006": "The server is read-only; connect to the primary.",
+    "3F000": "No schema on the search_path exists; create it.",
+    "42501": "The user lacks a privilege; grant it.",
+    "42704": "Put the schema of the pgvector extension on the search_path.",
+    "53100": "The server's disk is full.",
+    "57014": "The server cancelled the statement; see its statement_timeout.",
+}
+
+
+class Format(NamedTuple):
+    """A set of tables, known in `ditto_formats` by its name. Its version is the number of migrations."""
+
+    name: str
+    migrations: Sequence[Sequence[str]]
+
+
+class Pool:
+    """Connections, made as needed, whose transactions are plain functions that run in a thread.
+
+    A transaction commits when its function returns, and rolls back when it raises or the caller is
+    cancelled. The function may be called again after a deadlock. psycopg's errors come out as `error`, with
+    the code STORE_UNAVAILABLE as a rule, and OUTCOME_UNKNOWN if the connection broke during a write's COMMIT.
+    """
+
+    def __init__(self, dsn: str, format: Format, error: type[DittoError], *, max_connections: int) -> None:
+        if type(max_connections) is not int or max_connections < 1:
+            raise ConfigError(f"max_connections= must be a whole number from 1 up, not {max_connections!r}.")
+        self._settings = parse_dsn(dsn)
+        self._format = format
+        self._error = error
+        self._size = max_connections
+        self._slots = anyio.Semaphore(max_connections)
+        self._closing = anyio.Lock()
+        self._threads = anyio.CapacityLimiter(math.inf)
+        self._idle: list[Link] = []
+        self._open = False
+
+    async def open(self) -> None:
+        """Connect, and create or upgrade the tables."""
+        if self._open:
+            raise self._error(f"The {self._format.name} is already open. Enter it once.", code="STORE_IN_USE")
+        self._open = True
+        try:
+            await self.migrate(self._format)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        """Wait for the running transactions, then close. No cancellation cuts this short."""
+        self._open = False
+
+        async def close() -> None:
+            async with self._closing:
+                for _ in range(self._size):
+                    await self._slots.acquire()
+                while self._idle:
+                    self._idle.pop().close()
+                for _ in range(self._size):
+                    self._slots.release()
+
+        await run_despite_cancel(close)
+
+    async def migrate(self, format: Format) -> None:
+        """Bring a set of tables up to date. If they are, this needs no right to create anything."""
+
+        def migrate(connection: Connection) -> None:
+            connection.execute("SELECT pg_advisory_xact_lock(%s)", [_MIGRATION_LOCK])
+            connection.execute(
+                "CREATE TABLE IF NOT EXISTS ditto_formats (name text PRIMARY KEY, version integer NOT NULL)"
+            )
+            for migration in format.migrations[self._version(connection, format) :]:
+                for statement in migration:
+                    connection.execute(statement)
+            connection.execute(
+                "INSERT INTO ditto_formats VALUES (%s, %s) "
+                "ON CONFLICT (name) DO UPDATE SET version = excluded.version",
+                [format.name, len(format.migrations)],
+            )
+
+        if await self.read(lambda connection: self._version(connection, format)) < len(format.migrations):
+            await self.write(migrate)
+
+    async def read(self, body: Callable[[Connection], T]) -> T:
+        """Run `body` on one snapshot."""
+        return await self._run(body, writes=False)
+
+    async def write(self, body: Callable[[Connection], T]) -> T:
+        """Run `body` as READ COMMITTED. If it committed, a cancel scope does not hide its result."""
+        return await self._run(body, writes=True)
+
+    async def _run(self, body: Callable[[Connection], T], *, writes: bool) -> T:
+        async with self._slots:
+            if not self._open:
+                message = f"The {self._format.name} is not open. Use it inside its `async with` block."
+                raise self._error(message, code="STORE_CLOSED")
+            transaction = _Transaction(self._settings, self._idle.pop() if self._idle else None, writes)
+            try:
+                return await run_interruptibly(
+                    lambda: transaction.run(body), lambda: transaction.interrupt(self._threads), self._threads
+                )
+            except Unreachable as error:
+                message = f"Cannot connect to PostgreSQL: {error}. Check the server and the DSN."
+                raise self._error(message, code="STORE_UNAVAILABLE") from None
+            except psycopg.Error as error:
+                raise self._explain(error, transaction) from error
+            finally:
+                if transaction.link is not None and transaction.link.idle:
+                    self._idle.append(transaction.link)
+                elif transaction.link is not None:
+                    transaction.link.close()
+
+    def _version(self, connection: Connection, format: Format) -> int:
+        # Only in the first schema: tables later on the search path are someone else's.
+        exists = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'ditto_formats'"
+        if not connection.execute(exists).fetchone():
+            return 0
+        row = connection.execute(
+            "SELECT version FROM ditto_formats WHERE name = %s", [format.name]
+        ).fetchone()
+        version: int = row[0] if row else 0
+        if version > len(format.migrations):
+            raise self._error(
+                f"The database holds a {format.name} of format {version}, and this release reads up to "
+                f"format {len(format.migrations)}. Upgrade ditto-trio.",
+                code="UNSUPPORTED_FORMAT",
+            )
+        return version
+
+    def _explain(self, error: psycopg.Error, transaction: "_Transaction") -> DittoError:
+        if isinstance(error, psycopg.errors.ProgramLimitExceeded):
+            return self._error("A value is too large for PostgreSQL. Split it up.", code="INVALID_INPUT")
+        if transaction.link is not None and transaction.link.idle:
+            advice = _ADVICE.get(error.sqlstate or "", "This error's cause has the details.")
+            message = (
+                f"PostgreSQL refused the {self._format.name}'s request ({type(error).__name__}). {advice}"
+            )
+        elif transaction.committing:
+            return self._error(
+                "The connection to PostgreSQL broke during a commit, so the write may or may not have "
+                "happened. Read before you repeat it.",
+                code="OUTCOME_UNKNOWN",
+            )
+        else:
+            message = "The connection to PostgreSQL broke, and nothing was changed. Try again."
+        return self._error(message, code="STORE_UNAVAILABLE")
+
+
+class _Transaction:
+    def __init__(self, settings: _link.Settings, link: Link | None, writes: bool) -> None:
+        self._settings = settings
+        self._writes = writes
+        self._gate = Gate()
+        self._give_up = math.inf
+        self.link = link
+        self.committing = False
+
+    def run(self, body: Callable[[Connection], T]) -> T:
+        for _ in range(_DEADLOCK_ATTEMPTS - 1):
+            with suppress(psycopg.errors.DeadlockDetected):
+                return self._attempt(body)
+        return self._attempt(body)
+
+    async def interrupt(self, threads: anyio.CapacityLimiter) -> None:
+        self._give_up = min(self._give_up, anyio.current_time() + _link.PATIENCE)
+        await anyio.to_thread.run_sync(self._gate.interrupt, self._cancel_statement, limiter=threads)
+        if anyio.current_time() >= self._give_up and (link := self.link) is not None:
+            link.cut()
+
+    def _cancel_statement(self) -> None:
+        if self.link is not None:
+            self.link.cancel_statement()
+
+    def _attempt(self, body: Callable[[Connection], T]) -> T:
+        connection = self._begin()
+        try:
+            with self._gate.interruptible():
+                result = body(connection)
+        except BaseException:
+            with suppress(psycopg.Error):
+                connection.rollback()
+            raise
+        self.committing = self._writes
+        connection.commit()
+        return result
+
+    def _begin(self) -> Connection:
+        begin = "BEGIN ISOLATION LEVEL " + ("READ COMMITTED" if self._writes else "REPEATABLE READ READ ONLY")
+        if self.link is not None:
+            # A connection that died while idle, in a restart say, is replaced without troubling the caller.
+            with suppress(psycopg.Error):
+                return self.link.connection.execute(begin, prepare=False).connection
+            dead, self.link = self.link, None
+            dead.close()
+        self.link = Link(self._settings, self._gate)
+        return self.link.connection.execute(begin, prepare=False).connection
