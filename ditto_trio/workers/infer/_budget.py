@@ -1,0 +1,74 @@
+"""A token budget that concurrent calls share.
+
+A call sets aside the most that it can cost, and starts beside others only if that fits in what they leave.
+Otherwise it waits until it is alone, and goes with its reply capped at what is left. So running concurrently
+never spends more, and never cuts a reply shorter, than running one by one would.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import anyio
+
+from ditto_trio.config._rules import whole
+from ditto_trio.contracts import to_json
+from ditto_trio.contracts._json import dump_json
+
+from ._contracts import GenerationConfig, InferError, Report, SampleInput, SampleOutput
+from ._usage import cost_nothing, total_tokens
+
+# For a call that names no limit. Asking for all of a large budget would be refused by the vendor.
+DEFAULT_MAX_TOKENS = 4096
+
+
+class TokenBudget:
+    """A number of tokens for all the calls of the workers that are given it, in this process.
+
+    `spent` is what ended calls used. One whose usage is unknown counts as the most that it can have used.
+    A prompt's size is known only afterwards, so the last call can pass `limit` by that much.
+    """
+
+    def __init__(self, limit: int) -> None:
+        whole(1).check("A token budget", limit)
+        self.limit = limit
+        self.spent = 0
+        self._set_aside = 0
+        self._queue = anyio.Lock(fast_acquire=True)
+        self._settled: anyio.Event | None = None
+
+    @property
+    def remaining(self) -> int:
+        """The tokens that are not spent."""
+        return max(self.limit - self.spent, 0)
+
+    async def _pay_for(
+        self,
+        invoke: Callable[[SampleInput, Report], Awaitable[SampleOutput]],
+        request: SampleInput,
+        report: Report,
+    ) -> SampleOutput:
+        generation = request.generation or GenerationConfig()
+        reply = generation.max_tokens or DEFAULT_MAX_TOKENS
+        # No tokenizer makes more than one token of a byte.
+        prompt = len(dump_json(to_json([request.messages, request.actions, request.output_schema])))
+        async with self._queue:
+            while self._set_aside and self._set_aside + prompt + reply > self.remaining:
+                self._settled = anyio.Event()
+                await self._settled.wait()
+            if not self.remaining:
+                raise InferError(f"The budget of {self.limit} tokens is used up.", code="BUDGET_EXHAUSTED")
+            reply = min(reply, self.remaining)
+            self._set_aside += prompt + reply
+        used = None
+        try:
+            output = await invoke(replace(request, generation=replace(generation, max_tokens=reply)), report)
+            used = total_tokens(output.usage)
+            return output
+        except Exception as error:
+            used = 0 if cost_nothing(error) else None
+            raise
+        finally:
+            self._set_aside -= prompt + reply
+            self.spent += prompt + reply if used is None else used
+            if self._settled is not None:
+                self._settled.set()

@@ -1,0 +1,149 @@
+"""What one model call takes and gives, and the port that makes it."""
+
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias, TypeVar
+
+from ditto_trio.contracts import (
+    DittoError,
+    JsonObject,
+    JsonValue,
+    Message,
+    NodeResult,
+    NodeType,
+    ToolCall,
+    Usage,
+    from_json,
+    to_json,
+)
+from ditto_trio.contracts._contract import Contract
+from ditto_trio.contracts._schema import json_schema
+
+from ._text import text_of
+
+T = TypeVar("T")
+
+Report: TypeAlias = Callable[[JsonObject], Awaitable[None]]
+
+
+class InferError(DittoError):
+    """A model call that failed. A provider raises it, and the worker turns it into a failed `NodeResult`.
+
+    `retryable` says that the same call may succeed later.
+    """
+
+    code = "MODEL_ERROR"
+
+    def __init__(self, message: str, *, code: str | None = None, retryable: bool | None = None) -> None:
+        super().__init__(message, code=code)
+        self.retryable = retryable
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelConfig(Contract):
+    """Which model answers. What is left out comes from the worker and the configuration.
+
+    `endpoint`, if given, must be the provider's base URL. `provider_options` are extra request fields.
+    """
+
+    model: str | None = None
+    provider: str | None = None
+    endpoint: str | None = None
+    provider_options: JsonObject | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerationConfig(Contract):
+    """Sampling settings. Each one that is set replaces the default of that name."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    max_tokens: int | None = None
+    stop: Sequence[str] | None = None
+    seed: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ActionTarget(Contract):
+    """Where a flow sends an action: to a `tool_name`, to a `tool_name` on an MCP `server`, or to a `node`."""
+
+    kind: Literal["tool", "mcp", "node"]
+    tool_name: str | None = None
+    server: str | None = None
+    node: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ActionDescriptor(Contract):
+    """Something that the model may ask for. INFER never runs it, and the model never sees `target`."""
+
+    name: str
+    input_schema: JsonObject
+    description: str | None = None
+    target: ActionTarget | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SampleInput(Contract):
+    """One model call.
+
+    `output_schema` asks for a JSON answer. It takes a JSON Schema, or a type such as a dataclass, which is
+    replaced by its schema at once so that the input stays plain data. `metadata` is for custom providers.
+    """
+
+    messages: Sequence[Message]
+    model: ModelConfig | None = None
+    generation: GenerationConfig | None = None
+    actions: Sequence[ActionDescriptor] | None = None
+    output_schema: JsonValue = None
+    metadata: JsonObject | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.output_schema, Mapping | Sequence | int | float | None):
+            object.__setattr__(self, "output_schema", to_json(_schema_of(self.output_schema)))
+
+
+_schema_of = functools.lru_cache(maxsize=256)(json_schema)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SampleOutput(Contract):
+    """A model's reply. Append `message` to the history as it is: its metadata is needed on the next turn.
+
+    `value` is the validated answer to an `output_schema`. `usage` is `None` when it is not known.
+    """
+
+    message: Message
+    finish_reason: Literal["stop", "length", "action_request", "cancelled", "error"]
+    action_requests: tuple[ToolCall, ...] | None = None
+    value: JsonValue = None
+    usage: Usage | None = None
+    provider: str | None = None
+    model: str | None = None
+
+    @property
+    def text(self) -> str:
+        """The reply as text."""
+        return text_of(self.message.content)
+
+    def value_as(self, type: type[T]) -> T:
+        """Give `value` as the type that was the request's `output_schema`."""
+        return from_json(type, self.value)
+
+
+class ModelProvider(Protocol):
+    """Makes model calls. Pass yours as `Runtime(providers={name: provider})`."""
+
+    async def invoke(self, request: SampleInput, report: Report, /) -> SampleOutput:
+        """Answer `request`, whose `model` and `generation` have their defaults, or raise `InferError`.
+
+        To stream, await `report({"type": "text_delta", "delta": text})`, or `"reasoning_delta"`, on the way.
+        """
+
+
+SAMPLE: NodeType[SampleInput, NodeResult[SampleOutput]] = NodeType(
+    "INFER.REASONING.SAMPLE", SampleInput, NodeResult[SampleOutput], idempotent=True, decodes_input=True
+)
+"""Make one model call."""
