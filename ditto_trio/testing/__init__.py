@@ -1,5 +1,6 @@
 """What applications import in their own tests."""
 
 from ._memory import check_memory_store
+from ._provider import ScriptedProvider
 
-__all__ = ["check_memory_store"]
+__all__ = ["ScriptedProvider", "check_memory_store"]
