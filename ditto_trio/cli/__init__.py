@@ -1,0 +1,5 @@
+"""The `ditto-trio` command."""
+
+from ._main import main
+
+__all__ = ["main"]
