@@ -261,12 +261,14 @@ class _Exchange:
                 request = client.build_request(
                     method, url, headers=headers, content=content, extensions=extensions
                 )
+                request.stream = _body_type()(content)
                 response = await client.send(request, stream=True, follow_redirects=False)
             else:
                 assert self.transport is not None
                 if url.scheme == "https":
                     extensions["trace"] = self._note_socket
                 request = httpx.Request(method, url, headers=headers, content=content, extensions=extensions)
+                request.stream = _body_type()(content)
                 response = await self.transport.handle_async_request(request)
         except Exception as error:
             raise _translate(error) from None
@@ -292,6 +294,29 @@ async def _borrow(origin: _Origin) -> "httpx.AsyncHTTPTransport":
     while origin.idle and origin.idle[0][0] < time.monotonic() - _KEEP_ALIVE:
         await origin.idle.popleft()[1].aclose()
     return origin.idle.pop()[1] if origin.idle else origin.new_transport()
+
+
+@functools.cache
+def _body_type() -> "Callable[[bytes | None], httpx.AsyncByteStream]":
+    import httpx
+
+    class Body(httpx.AsyncByteStream):
+        """httpx's own is an async generator, which is left unfinished when sending is cut short."""
+
+        def __init__(self, content: bytes | None) -> None:
+            self._content = self._unsent = content
+
+        def __aiter__(self) -> "Body":
+            self._unsent = self._content
+            return self
+
+        async def __anext__(self) -> bytes:
+            piece, self._unsent = self._unsent, None
+            if not piece:
+                raise StopAsyncIteration
+            return piece
+
+    return Body
 
 
 @functools.cache

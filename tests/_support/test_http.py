@@ -18,13 +18,6 @@ from tests.support.programs import free_port
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(autouse=True)
-async def collect_garbage():
-    # An abandoned socket or async generator warns only when it is collected.
-    yield
-    gc.collect(1)
-
-
 async def fetch(http, url, limit=1000, **options):
     async with http.stream("POST", url, content=b"ping", **options) as response:
         return response.status, await response.read(limit)
@@ -63,6 +56,8 @@ async def test_leaving_early_closes_the_connection():
         async with http.stream("GET", server.url) as response:
             assert await response.receive() == b"first"
         await server.requests[0].abandoned.wait()
+        del response
+        gc.collect()
 
 
 async def test_whole_pool_is_usable_after_hundreds_are_cancelled_in_the_queue():
@@ -95,6 +90,25 @@ async def test_cancel_at_any_point_leaves_no_connection_and_frees_the_slot():
                     group.cancel_scope.cancel()
                 assert await fetch(http, server.url) == (200, b"pong")
             await server.until(lambda: server.open_connections == 0)
+        gc.collect()  # an abandoned socket or async generator warns only now
+
+
+async def test_cancel_while_the_body_is_being_sent_leaves_no_generator():
+    async with await anyio.create_tcp_listener(local_host="127.0.0.1") as listener, HttpClient() as http:
+
+        async def upload():
+            url = f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}"
+            async with http.stream("POST", url, content=bytes(30_000_000)):
+                pytest.fail("nobody answers")
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(upload)
+            peer = await listener.listeners[0].accept()
+            while b"\0" not in await peer.receive():
+                pass
+            group.cancel_scope.cancel()
+        await peer.aclose()
+        gc.collect()
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
