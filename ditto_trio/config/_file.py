@@ -54,7 +54,11 @@ def read_file(path: str | os.PathLike[str]) -> File:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
         advice = " Use spaces, not tabs." if r"'\t'" in problem else ""
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            advice += " The file holds no-break spaces, as pasted text may. Replace them with plain ones."
         raise ConfigError(f"{name}, line {line}: not valid YAML: {problem}.{advice}") from None
+    except (ValueError, OverflowError):
+        raise ConfigError(f"{name} holds a \\U escape that names no character. Use single quotes.") from None
     except yaml.YAMLError:
         raise ConfigError(f"{name} is not plain UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:

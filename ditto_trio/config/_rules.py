@@ -47,12 +47,18 @@ def one_of(*choices: str) -> Rule:
     return Rule(f"one of {', '.join(choices)}", lambda v: type(v) is str and v.lower() in choices, str.lower)
 
 
+def _is_finite(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return value != math.inf
+
+
 MILLISECONDS = whole(1, _LONGEST_MILLISECONDS)._replace(convert=lambda value: value / 1000)
 SECONDS = Rule("a number of seconds above 0", lambda value: type(value) in (int, float) and value > 0)
 LIMIT = unlimited_or(whole(1))
 TEXT = Rule("a string that is not empty", lambda value: type(value) is str and value != "")
 TEXTS = Rule("a list of strings, like [END]", lambda v: type(v) is list and all(map(TEXT.accepts, v)), tuple)
-OBJECT = Rule("a mapping", lambda value: type(value) is dict, MappingProxyType)
+OBJECT = Rule("a mapping of JSON values", lambda v: type(v) is dict and _is_finite(v), MappingProxyType)
 
 
 class Setting(NamedTuple):

@@ -82,7 +82,7 @@ class _LocalExecutor:
         return await in_child_task(lambda: self._run(command, args, workspace))
 
     async def _run(self, command: str, args: Sequence[str], workspace: Path) -> CommandResult:
-        # Pipes of our own: with its pipes, asyncio reports an exit only once every holder has closed them.
+        # Pipes of our own, so that what is left in them can be read without waiting for whoever holds them.
         with ExitStack() as readers:
             with ExitStack() as writers:
                 try:

@@ -13,8 +13,8 @@ import anyio
 if TYPE_CHECKING:
     from anyio.abc import Process
 
-# A killed process is gone within milliseconds, but stays listed until its new parent reaps it.
-_REAP_WAIT = 1.0
+# A killed process runs no more of its code, but stays listed until it is reaped: in a container, maybe never.
+_REAP_WAIT = 0.1
 
 
 async def start_group(

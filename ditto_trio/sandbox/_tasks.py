@@ -11,20 +11,25 @@ T = TypeVar("T")
 async def in_child_task(async_fn: Callable[[], Awaitable[T]]) -> T:
     """Await `async_fn` where its shields hold: asyncio's `task.cancel()` goes through the caller's own."""
     results: list[T] = []
-    errors: list[Exception] = []
 
     async def run() -> None:
-        try:
-            results.append(await async_fn())
-        except Exception as error:
-            errors.append(error)
+        results.append(await async_fn())
 
-    async with anyio.create_task_group() as group:
-        group.start_soon(run)
-    if not results:
+    failure: BaseException
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(run)
+    except BaseExceptionGroup as errors:
+        failure = errors
+    else:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        raise errors.pop()
-    return results[0]
+        return results[0]
+    # Also for Ctrl-C, which must not come out as a group. A cancellation wins over an error.
+    while isinstance(failure, BaseExceptionGroup):
+        failure = failure.exceptions[0]
+    if isinstance(failure, Exception):
+        await anyio.lowlevel.checkpoint_if_cancelled()
+    raise failure
 
 
 async def in_thread(fn: Callable[[], T]) -> T:

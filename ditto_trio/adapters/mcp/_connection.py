@@ -1,7 +1,7 @@
 """One MCP session, whatever carries it.
 
 The SDK's client is a stack of task groups, which only the task that entered them may leave. So it lives in a
-task of its own, and closing is a message to that task. The task is shielded: a runtime inside the `async with`
+task of its own, and closing is a message to that task. The task is shielded: a runtime inside the block
 can still finish its steps, and tell the server of their cancellation, after the block has been cancelled.
 """
 

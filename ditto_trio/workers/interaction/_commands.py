@@ -135,7 +135,11 @@ def create_read_only_command_tools(
     Each needs the `tools` and `execute` permissions, and an executor that runs the program of its name. No
     path leaves the workspace. Output is cut at `max_entries` lines and at the byte limits.
     """
-    given = dict(max_entries=max_entries, max_output_bytes=max_output_bytes, max_error_bytes=max_error_bytes)
+    given = {
+        "max_entries": max_entries,
+        "max_output_bytes": max_output_bytes,
+        "max_error_bytes": max_error_bytes,
+    }
     limits = {name: value for name, value in given.items() if value is not None}
     Commands._check(**limits)
     return [
