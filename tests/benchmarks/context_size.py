@@ -3,9 +3,9 @@
 import time
 
 import anyio
-from ditto_trio.runtime import Runtime
 
 from ditto_trio.contracts import Message
+from ditto_trio.runtime import Runtime
 from ditto_trio.workers.context import COMPRESS, LOAD, SELECT, UPDATE, ContextPolicy, create_context_worker
 from tests.support.contexts import answering, calling
 

@@ -3,9 +3,9 @@
 from contextlib import contextmanager
 
 import pytest
-from ditto_trio.runtime import Runtime
 
 from ditto_trio.contracts import Message
+from ditto_trio.runtime import Runtime
 from ditto_trio.workers.context import Context, ContextError, ContextItem, create_context_worker
 
 

@@ -1,8 +1,8 @@
 import pytest
-from ditto_trio.runtime import Runtime
 
 from ditto_trio.config import load_config
 from ditto_trio.contracts import ConfigError, Message, Reference, from_json, to_json
+from ditto_trio.runtime import Runtime
 from ditto_trio.workers import context
 from ditto_trio.workers.context import (
     LOAD,

@@ -1,8 +1,8 @@
 import anyio
 import pytest
-from ditto_trio.runtime import Runtime
 
 from ditto_trio.config import load_config
+from ditto_trio.runtime import Runtime
 from ditto_trio.workers.context import (
     COMPRESS,
     LOAD,

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
 import pytest
-from ditto_trio.runtime import Runtime
 
 from ditto_trio.contracts import Message
+from ditto_trio.runtime import Runtime
 from ditto_trio.workers import context
 from ditto_trio.workers.context import (
     COMPRESS,
