@@ -31,7 +31,7 @@ from ._branch import Branch, current_branch, enclosing_branches
 from ._durable import Journal
 from ._failures import Unwinding, first_of, note_others, stop_error, take_apart, unexpected_cancellation
 from ._options import Options
-from ._record import RunRecord, StopReason
+from ._record import GraphRecord, RunRecord, StopReason
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -56,6 +56,7 @@ class Call:
     journal: Journal | None = None
     records: tuple[RunRecord, ...] = ()  # every record that gets this call's graphs
     top_records: tuple[RunRecord, ...] = ()  # those for which they are top-level graphs
+    graph_record: GraphRecord | None = None  # of its latest graph
     streams: "tuple[Stream[Any], ...]" = ()
     forward: Callable[[Any], Awaitable[None]] | None = None  # takes reports to a remote caller
     trace: Mapping[str, str] = MappingProxyType({})
@@ -116,9 +117,10 @@ class Call:
                 await self._supervise(main)
         finally:
             self.engine.leave(self)
-            if (record := self.options.record) is not None:
-                record.stop_reason = self.reason
-                record.stopped_at = (self._halted_at or time.time()) if self.reason else None
+            for record in (self.options.record, self.graph_record):
+                if record is not None:
+                    record.stop_reason = self.reason
+                    record.stopped_at = (self._halted_at or time.time()) if self.reason else None
 
     async def _supervise(self, main: Callable[[Branch], Awaitable[None]]) -> None:
         self._caller = anyio.get_current_task()

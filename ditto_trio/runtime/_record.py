@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from ditto_trio.contracts import NodeResult, Usage
+
 from ._ports import WorkerAddress
 
 StepStatus: TypeAlias = Literal[
@@ -17,7 +19,8 @@ class StepRecord:
     """One step of one graph run. Times are seconds since the epoch.
 
     `"running"` is seen only while the call is in progress, and `"paused"` only in durable runs. `worker` is
-    that of the last attempt, and `attempts` counts those that reached a handler or may have.
+    that of the last attempt, and `attempts` counts those that reached a handler or may have. `usage` is the
+    `Usage` that its output carries, as those of model calls do.
     """
 
     id: str
@@ -31,19 +34,25 @@ class StepRecord:
     error: BaseException | None = None
     worker: WorkerAddress | None = None
     attempts: int = 0
+    usage: Usage | None = None
     started_at: float | None = None
     ended_at: float | None = None
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class GraphRecord:
-    """One run of a graph. `parent` is the step that started it through `ctx.run` or `ctx.invoke`, if any."""
+    """One run of a graph. `parent` is the step that started it through `ctx.run` or `ctx.invoke`, if any.
+
+    `stop_reason` and `stopped_at` are as in `RunRecord`, for this graph alone: a plan may outlive its stop.
+    """
 
     graph_id: str
     run_id: str
     steps: Mapping[str, StepRecord] = field(repr=False)
     parent: StepRecord | None = field(default=None, repr=False)
     started_at: float
+    stop_reason: StopReason | None = None
+    stopped_at: float | None = None
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -52,10 +61,21 @@ class RunRecord:
 
     `steps` is for the latest top-level graph, and `graphs` holds every graph run, nested ones too, in the
     order they began. `stop_reason` is `None` for a call that ran to its end; otherwise `stopped_at` is when
-    it was first told to stop.
+    it was first told to stop. Printing a record gives a table.
     """
 
     steps: Mapping[str, StepRecord] = field(default_factory=dict)
     graphs: list[GraphRecord] = field(default_factory=list, repr=False)
     stop_reason: StopReason | None = None
     stopped_at: float | None = None
+
+    def __str__(self) -> str:
+        from ._table import table
+
+        return table(self)
+
+
+def usage_of(output: object) -> Usage | None:
+    """Give the tokens that an output says it took."""
+    usage = getattr(output.output if isinstance(output, NodeResult) else output, "usage", None)
+    return usage if isinstance(usage, Usage) else None

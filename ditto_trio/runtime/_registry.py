@@ -2,7 +2,8 @@
 
 import math
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,9 @@ from ._engine import Engine
 from ._ports import Transport, WorkerAddress
 from ._replica import Keeper, Replica
 from ._services import RuntimeServices
+
+# `testing.check_cancellation` sets this, to get between the runtime and the workers of its scenario.
+on_new_replica: ContextVar[Callable[[Replica], None] | None] = ContextVar("ditto_trio.replica", default=None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -108,6 +112,8 @@ class Registry:
             services=services or engine.services,
             config=definition.config,
         )
+        if watch := on_new_replica.get():
+            watch(replica)
         keeper = Keeper(replica, definition)
         engine.keepers[keeper] = None
         try:
@@ -152,6 +158,8 @@ class Registry:
             transport=self.transports[transport_id],
             services=self.engine.services,
         )
+        if watch := on_new_replica.get():
+            watch(replica)
         self.engine.router.add(replica)
         return WorkerHandle(self.engine, Keeper(replica, None))
 

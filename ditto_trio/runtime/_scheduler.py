@@ -75,7 +75,7 @@ class GraphRun:
             for s in self.index.steps
         }
         parent = call.step.record if call.step else None
-        self.record = GraphRecord(
+        self.record = call.graph_record = GraphRecord(
             graph_id=graph_id, run_id=self.id, steps=steps, parent=parent, started_at=time.time()
         )
         for record in call.records:

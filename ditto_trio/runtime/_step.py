@@ -16,7 +16,7 @@ from ._branch import Branch
 from ._dispatch import dispatch
 from ._durable import Paused
 from ._ports import Execution
-from ._record import StepRecord, StepStatus
+from ._record import StepRecord, StepStatus, usage_of
 from ._replica import Replica
 from ._steps import Retry, StepSpec
 from ._stream import StepEvent
@@ -178,6 +178,7 @@ class StepRun:
     def _update(self, record: StepRecord) -> None:
         record.status, record.attempts = self.status, self.attempts
         record.input, record.output, record.error = self.input, self.output, self.error
+        record.usage = usage_of(self.output)
         record.worker = self.replica.address if self.replica else None
 
     def _tell_streams(self, kind: Any) -> None:
