@@ -36,7 +36,7 @@ from ._record import GraphRecord, RunRecord, StopReason
 if TYPE_CHECKING:
     from ._engine import Engine
     from ._step import StepRun
-    from ._stream import Stream
+    from ._stream import Listener, Stream
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class Call:
     records: tuple[RunRecord, ...] = ()  # every record that gets this call's graphs
     top_records: tuple[RunRecord, ...] = ()  # those for which they are top-level graphs
     graph_record: GraphRecord | None = None  # of its latest graph
-    streams: "tuple[Stream[Any], ...]" = ()
+    streams: "tuple[Stream[Any] | Listener, ...]" = ()
     forward: Callable[[Any], Awaitable[None]] | None = None  # takes reports to a remote caller
     trace: Mapping[str, str] = MappingProxyType({})
     hidden_deadline = math.inf  # one that a grace or a stream keeps out of the cancel scopes

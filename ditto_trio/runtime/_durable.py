@@ -23,6 +23,10 @@ class Paused(BaseException):
 class Journal(Protocol):
     """One open durable run."""
 
+    @property
+    def key(self) -> str:
+        """Names this run, or this plan in it: the same on every resume, and that of no other."""
+
     def nested(self, name: str, args: tuple[Any, ...]) -> "Journal":
         """Give the journal of a plan that this one's plan starts."""
 

@@ -23,6 +23,7 @@ from ._graph import Graph, Results, RunInputT
 from ._launch import Launcher, Pins, execute
 from ._options import RunOptions
 from ._scheduler import GraphRun
+from ._stream import Listener, StepEvent
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -130,6 +131,9 @@ class Plan:
         with anyio.move_on_after(check_seconds("timeout", timeout), shield=True):
             return await self._launcher.launch(self._call, "cleanup", graph.id, (), {}, main)
         raise StepTimeoutError(f"The cleanup {graph.id!r} was cancelled after its timeout of {timeout:g} s.")
+
+    def _listen(self, hear: Callable[[StepEvent], None]) -> None:
+        self._call.streams += (Listener(self._call, hear),)
 
     def _pins_of(self, graph: Graph[Any]) -> Pins | None:
         return self._pins.get(getattr(graph, "id", ""))

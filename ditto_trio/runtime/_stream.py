@@ -46,6 +46,27 @@ class StepEvent(Contract):
     payload: Any = None
 
 
+class Listener:
+    """Stands among a plan's streams, and passes on the events of that plan's own graphs as they happen.
+
+    It has no buffer, so it misses nothing during a stop. `hear` must not raise.
+    """
+
+    def __init__(self, plan: Call, hear: Callable[[StepEvent], None]) -> None:
+        self._plan = plan
+        self._hear = hear
+
+    async def _room(self, call: Call) -> None:
+        pass
+
+    def _put(self, event: StepEvent, call: Call) -> None:
+        if call.owner is self._plan:
+            self._hear(event)
+
+    def _wake_writers(self) -> None:
+        pass
+
+
 class Stream(Generic[T]):
     """What `runtime.stream` gives: enter it, iterate over its `StepEvent`s, then read `result`.
 
