@@ -15,13 +15,10 @@ from ditto_trio.contracts import ConfigError, PermissionDeniedError
 from ditto_trio.contracts._contract import Contract
 
 from ._files import SandboxError
-from ._processes import end_group, start_group
+from ._processes import LINGER, end_group, start_group
 from ._tasks import in_child_task
 
 _DEFAULTS = SandboxExecution()
-
-# How long the processes that a command leaves behind may go on writing.
-_LINGER = 0.25
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -111,7 +108,7 @@ class _LocalExecutor:
                     group.start_soon(collect, out)
                     group.start_soon(collect, err)
                     exit_code = await process.wait()
-                    group.cancel_scope.deadline = anyio.current_time() + _LINGER
+                    group.cancel_scope.deadline = anyio.current_time() + LINGER
             finally:
                 await end_group(process)
             out.read(room() + 1)

@@ -13,6 +13,9 @@ import anyio
 if TYPE_CHECKING:
     from anyio.abc import Process
 
+# How long the processes that the first one leaves behind may go on writing.
+LINGER = 0.25
+
 # A killed process runs no more of its code, but stays listed until it is reaped: in a container, maybe never.
 _REAP_WAIT = 0.1
 

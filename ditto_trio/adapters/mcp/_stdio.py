@@ -23,7 +23,7 @@ from mcp.shared.message import SessionMessage
 
 from ditto_trio.contracts import ConfigError
 from ditto_trio.contracts._json import dump_json
-from ditto_trio.sandbox._processes import end_group, signal_group, start_group, wait_for_group
+from ditto_trio.sandbox._processes import LINGER, end_group, signal_group, start_group, wait_for_group
 
 from ._connection import MAX_MESSAGE_BYTES, McpConnection, connect
 
@@ -68,6 +68,7 @@ async def _open(
             async with anyio.create_task_group() as group:
                 group.start_soon(_read, process.stdout, to_client, on_end)
                 group.start_soon(_write, from_client, process.stdin, to_client, written)
+                group.start_soon(_watch, process, to_client, on_end)
                 yield incoming, outgoing
                 outgoing.close()
                 await _ask_to_exit(process, written)
@@ -85,6 +86,16 @@ async def _ask_to_exit(process: Process, written: anyio.Event) -> None:
     signal_group(process, signal.SIGTERM)
     with anyio.move_on_after(_EXIT_GRACE):
         await wait_for_group(process)
+
+
+async def _watch(
+    process: Process, to_client: ObjectSendStream[SessionMessage], on_end: Callable[[], None]
+) -> None:
+    """Notice that the server has died, even if something that it started still holds its output open."""
+    await process.wait()
+    await anyio.sleep(LINGER)
+    on_end()
+    await to_client.aclose()
 
 
 async def _read(

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Annotated, Any, NotRequired, get_origin, get_type_hints, overload
+from typing import Annotated, Any, NotRequired, cast, get_origin, get_type_hints, overload
 
 from ditto_trio.contracts import ConfigError, ContractError, JsonObject, from_json, to_json
 from ditto_trio.contracts._schema import json_schema
@@ -65,7 +65,7 @@ def tool(
 
 def _read_signature(fn: Callable[..., object]) -> tuple[Any, list[str], JsonObject]:
     """Give the type of the model's arguments, the parameters that take the context, and the schema."""
-    from pydantic import PydanticUserError
+    from pydantic import PydanticUserError, with_config
     from pydantic.fields import FieldInfo
     from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
@@ -82,8 +82,7 @@ def _read_signature(fn: Callable[..., object]) -> tuple[Any, list[str], JsonObje
             fields[name] = hint
         else:
             fields[name], defaults[name] = NotRequired[hint], parameter.default
-    arguments_type: Any = TypedDict("arguments", fields)  # type: ignore[misc]
-    arguments_type.__pydantic_config__ = {"extra": "forbid"}
+    arguments_type = with_config(extra="forbid")(cast(Any, TypedDict)("arguments", fields))
     try:
         schema = json_schema(arguments_type)
     except (ContractError, PydanticUserError) as error:

@@ -34,6 +34,8 @@ for line in sys.stdin:
     elif request["method"] == "tools/call":
         exec(request["params"]["arguments"]["do"])
         continue
+    elif request["method"] == "notifications/cancelled":
+        print(file=open("cancelled", "w"), flush=True)
     if "id" in request:
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
 """
@@ -145,9 +147,19 @@ async def test_a_server_that_dies_or_floods_gives_unknown_and_then_is_unavailabl
     assert not is_running(await line_in(tmp_path / "pid"))
 
 
-async def test_the_whole_group_ends_and_an_error_from_the_block_comes_out_unwrapped(tmp_path):
+async def test_cancelling_the_block_still_tells_the_server_to_cancel_its_call(tmp_path):
+    async def use():
+        async with tiny(tmp_path) as connection, runtime_with(mcp={"tiny": connection}) as runtime:
+            await call_mcp(runtime, "tiny", "t", do="print(1, file=open('started', 'w'))")
+
+    await cancel_when(lambda: line_in(tmp_path / "started"), use)
+    assert (tmp_path / "cancelled").exists()
+
+
+async def test_a_helper_that_holds_the_pipes_hides_no_crash_and_ends_with_the_block(tmp_path):
     with pytest.raises(KeyError):
-        async with tiny(tmp_path, before="trap '' TERM; sleep 300 & echo $! > helper;"):
+        async with tiny(tmp_path, before="trap '' TERM; sleep 300 & echo $! > helper;") as connection:
+            assert (await connection.call_tool("t", {"do": "os._exit(1)"})).status == "unknown"
             raise KeyError
     assert not is_running(await line_in(tmp_path / "helper"))
 
