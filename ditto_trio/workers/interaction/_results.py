@@ -59,7 +59,12 @@ def stamp(result: ToolResult, call: ToolCall, source: str) -> ExternalResult:
 
 async def observe(input: ObserveInput, ctx: WorkerContext) -> Observation:
     """Handle OBSERVE."""
-    result = _checked(from_json(ObserveInput, input).result)
+    return observation_of(from_json(ObserveInput, input).result)
+
+
+def observation_of(result: ExternalResult) -> Observation:
+    """Give a result's error, content, structured content and references, in that order, as one message."""
+    result = _checked(result)
     parts: list[JsonValue] = []
     if result.error and result.status != "success":
         parts.append(
