@@ -166,6 +166,7 @@ class Launcher:
 
         async def main(call: Call) -> Any:
             call.forward, call.trace = invocation.report, invocation.trace
+            call.hidden_deadline = min(call.hidden_deadline, invocation.deadline)
             run = GraphRun(call, _graph_of(node), input, {name: target.worker_id})
             run.single, run.execution = True, invocation.execution
             run.idempotency_key = invocation.idempotency_key

@@ -1,5 +1,6 @@
 """The interfaces that the runtime calls and other packages implement."""
 
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -42,6 +43,8 @@ class Invocation:
     source: WorkerAddress | None = None
     execution: Execution | None = None
     idempotency_key: str | None = None
+    deadline: float = math.inf
+    """What the handler's `ctx.deadline` is to be, in `anyio.current_time`. Advice: it cancels nothing."""
     trace: Mapping[str, str] = field(default_factory=dict)
     """Trace context from the caller's instruments."""
     report: Callable[[Any], Awaitable[None]] | None = None

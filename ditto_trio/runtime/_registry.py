@@ -91,6 +91,10 @@ class Registry:
         if self.transports.setdefault(transport.id, transport) is not transport:
             raise GraphError(f"Two transports have the id {transport.id!r}.")
 
+    def uninstall(self, transport: Transport) -> None:
+        if self.transports.get(transport.id) is transport:
+            del self.transports[transport.id]
+
     async def add_local(
         self, definition: WorkerDefinition, id: str | None, services: RuntimeServices | None
     ) -> WorkerHandle:
