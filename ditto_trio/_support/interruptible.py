@@ -77,20 +77,27 @@ async def run_interruptibly(
             with anyio.move_on_after(_REPEAT_INTERVAL):
                 await ended.wait()
 
-    with anyio.CancelScope() as scope:
-        async with anyio.create_task_group() as group:
-            group.start_soon(run)
-            try:
-                await ended.wait()
-            except BaseException as error:
-                fires_again = (
-                    isinstance(error, anyio.get_cancelled_exc_class())
-                    and anyio.current_effective_deadline() == -math.inf
-                )
-                await run_despite_cancel(stop)
-                if not (results and fires_again):
-                    errors.insert(0, error)
-            scope.shield = True
+    async def wait() -> None:
+        try:
+            await ended.wait()
+        except BaseException as error:
+            fires_again = (
+                isinstance(error, anyio.get_cancelled_exc_class())
+                and anyio.current_effective_deadline() == -math.inf
+            )
+            await run_despite_cancel(stop)
+            if not (results and fires_again):
+                errors.insert(0, error)
+
+    try:
+        with anyio.CancelScope() as scope:
+            async with anyio.create_task_group() as group:
+                group.start_soon(run)
+                await wait()
+                scope.shield = True
+    except BaseExceptionGroup as wrapped:
+        # Only a KeyboardInterrupt that arrives while the group closes gets here.
+        raise wrapped.exceptions[0] from None
     if errors:
         raise errors[0]
     return results[0]

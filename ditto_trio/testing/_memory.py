@@ -1,13 +1,13 @@
 """The rules that every memory store keeps, as checks that run without pytest."""
 
+import functools
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeAlias
+from typing import Any
 
 import anyio
 
-from ditto_trio.contracts import DittoError, JsonObject, JsonValue
+from ditto_trio.contracts import JsonObject, JsonValue
 from ditto_trio.workers.memory import (
     DeleteInput,
     GetInput,
@@ -22,30 +22,22 @@ from ditto_trio.workers.memory import (
     WriteInput,
 )
 
-OpenStore: TypeAlias = Callable[[], AbstractAsyncContextManager[MemoryStore]]
+from ._conformance import OpenStore, check_rules, code_of, expect
 
-_RULE_TIMEOUT = 60
 _HOSTILE = ["'; DROP TABLE x; --", '" OR ""="', "a.b[0]", "$.*", "%s ?", "NEAR(a b) AND -c:*", "\\", "(!|&"]
 
 
-async def check_memory_store(open_store: OpenStore) -> None:
+async def check_memory_store(open_store: OpenStore[MemoryStore]) -> None:
     """Check a `MemoryStore` against the port's rules, and raise an `AssertionError` that names a broken one.
 
     `open_store()` gives an async context manager for a store. Every store that it gives must hold the same
     data, as two replicas would. The checks add memories of their own, touch no others, and leave them there.
     """
-    for rule in _RULES:
-        try:
-            async with open_store() as store, open_store() as replica:
-                with anyio.fail_after(_RULE_TIMEOUT):
-                    await rule(_Probe(store, replica))
-        except Exception as error:
-            cause: BaseException = error
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            found = str(cause) if isinstance(cause, AssertionError) else f"it raised {cause!r}"
-            name = rule.__name__.strip("_").replace("_", " ")
-            raise AssertionError(f"The store breaks the rule '{name}': {found}") from error
+    await check_rules(open_store, map(_with_probe, _RULES))
+
+
+def _with_probe(rule: Callable[["_Probe"], Awaitable[None]]) -> Callable[..., Awaitable[None]]:
+    return functools.wraps(rule)(lambda store, replica: rule(_Probe(store, replica)))
 
 
 class _Probe:
@@ -78,8 +70,8 @@ class _Probe:
         while True:
             input = QueryInput(filter=filter, order_by=order or None, limit=limit, cursor=cursor)
             page = await self.replica.query(input)
-            _expect("a page within its limit", len(page.items) <= limit, True)
-            _expect("an empty page after a cursor", bool(cursor) and not page.items, False)
+            expect("a page within its limit", len(page.items) <= limit, True)
+            expect("an empty page after a cursor", bool(cursor) and not page.items, False)
             contents += [item.content for item in page.items]
             if (cursor := page.next_cursor) is None:
                 return contents
@@ -89,32 +81,19 @@ class _Probe:
         return [result.memory.content for result in await self.replica.search(input)]  # type: ignore[attr-defined]
 
 
-def _expect(what: str, got: object, wanted: object) -> None:
-    if got != wanted:
-        raise AssertionError(f"for {what}, expected {wanted!r:.300} but got {got!r:.300}")
-
-
-async def _code_of(call: Awaitable[object]) -> str | None:
-    try:
-        await call
-    except DittoError as error:
-        return error.code
-    return None
-
-
 async def _what_is_written_is_read_back(probe: _Probe) -> None:
     contents = ["text", "", "é 記憶 🙂 \0", None, False, 0, 2**63 + 1, 0.1, [1, [None]], {"b": {}, "a": "1"}]
     drafts = [probe.draft(content, {"copy": content}, key=str(n)) for n, content in enumerate(contents)]
     items = await probe.write(*drafts, MemoryDraft(content="bare"))
-    _expect("the number of distinct ids", len({item.id for item in items}), len(drafts) + 1)
+    expect("the number of distinct ids", len({item.id for item in items}), len(drafts) + 1)
     for draft, item in zip([*drafts, MemoryDraft(content="bare")], items, strict=True):
         wanted = MemoryItem(id=item.id, key=draft.key, content=draft.content, metadata=draft.metadata)
-        _expect("what write gives", item, wanted)
+        expect("what write gives", item, wanted)
         stored = await probe.get(item.id)
-        _expect("what get gives", stored, wanted)
-        _expect("the content's type", stored and type(stored.content), type(draft.content))
+        expect("what get gives", stored, wanted)
+        expect("the content's type", stored and type(stored.content), type(draft.content))
     asked = GetInput(ids=[items[0].id, "no such id"], keys=[probe.tag + "1", "no such key"])
-    _expect(
+    expect(
         "get by id and key", {item.id for item in await probe.store.get(asked)}, {items[0].id, items[1].id}
     )
 
@@ -123,30 +102,30 @@ async def _an_update_changes_only_what_it_names(probe: _Probe) -> None:
     (item,) = await probe.write(probe.draft("old", {"a": 1}, key="k"))
     (changed,) = await probe.update(MemoryUpdateEntry(id=item.id, metadata={"check": probe.tag, "b": 2}))
     wanted = MemoryItem(id=item.id, key=item.key, content="old", metadata={"check": probe.tag, "b": 2})
-    _expect("new metadata", changed, wanted)
-    _expect("a filter on the old metadata", await probe.contents({"metadata.a": 1}), [])
+    expect("new metadata", changed, wanted)
+    expect("a filter on the old metadata", await probe.contents({"metadata.a": 1}), [])
     await probe.update(MemoryUpdateEntry(id=item.id, content=None))
-    _expect("null content", await probe.contents({"metadata.b": 2}), [None])
+    expect("null content", await probe.contents({"metadata.b": 2}), [None])
 
 
 async def _a_batch_that_fails_changes_nothing(probe: _Probe) -> None:
     (item,) = await probe.write(probe.draft("old", key="taken"))
     entries = [MemoryUpdateEntry(id=id, content="new") for id in (item.id, str(uuid.uuid4()))]
-    _expect("updating a missing id", await _code_of(probe.update(*entries)), "NOT_FOUND")
-    _expect("the memories after that", await probe.contents(), ["old"])
+    expect("updating a missing id", await code_of(probe.update(*entries)), "NOT_FOUND")
+    expect("the memories after that", await probe.contents(), ["old"])
     # A store may also let the newer memory take the key.
-    if await _code_of(probe.write(probe.draft("first"), probe.draft("second", key="taken"))):
-        _expect("the memories after a refused write", await probe.contents(), ["old"])
+    if await code_of(probe.write(probe.draft("first"), probe.draft("second", key="taken"))):
+        expect("the memories after a refused write", await probe.contents(), ["old"])
 
 
 async def _delete_reports_only_what_it_removed(probe: _Probe) -> None:
     gone, _ = await probe.write(probe.draft("gone", key="k"), probe.draft("kept"))
     for wanted in ([gone.id], []):
         output = await probe.store.delete(DeleteInput(ids=[gone.id, "no such id"]))
-        _expect("the deleted ids", list(output.deleted), wanted)
+        expect("the deleted ids", list(output.deleted), wanted)
     (again,) = await probe.write(probe.draft("again", key="k"))
-    _expect("the deleted id being given again", again.id == gone.id, False)
-    _expect("what is left", await probe.contents(), ["kept", "again"])
+    expect("the deleted id being given again", again.id == gone.id, False)
+    expect("what is left", await probe.contents(), ["kept", "again"])
 
 
 async def _filters_compare_values_of_one_type(probe: _Probe) -> None:
@@ -167,8 +146,8 @@ async def _filters_compare_values_of_one_type(probe: _Probe) -> None:
         ({"ne": 1}, list(range(1, 12))),
         ({"contains": "a"}, [8]),
     ]:
-        _expect(f"the filter {condition!r}", await probe.contents({"metadata.v": condition}), wanted)
-    _expect("a filter on the key", await probe.contents({"key": probe.tag + "3"}), [3])
+        expect(f"the filter {condition!r}", await probe.contents({"metadata.v": condition}), wanted)
+    expect("a filter on the key", await probe.contents({"key": probe.tag + "3"}), [3])
 
 
 async def _pages_follow_the_order_through_ties(probe: _Probe) -> None:
@@ -182,7 +161,7 @@ async def _pages_follow_the_order_through_ties(probe: _Probe) -> None:
         ([OrderBy(field=rank, direction="desc"), OrderBy(field=odd)], [6, 1, 0, 2, 5, 4, 3, 7]),
     ]:
         for limit in (2, 3):
-            _expect(f"pages of {limit} by {order}", await probe.contents(None, *order, limit=limit), wanted)
+            expect(f"pages of {limit} by {order}", await probe.contents(None, *order, limit=limit), wanted)
 
 
 async def _pages_neither_skip_nor_repeat_during_writes(probe: _Probe) -> None:
@@ -196,22 +175,22 @@ async def _pages_neither_skip_nor_repeat_during_writes(probe: _Probe) -> None:
             break
         await probe.store.delete(DeleteInput(ids=[item.id for item in page.items[1:]]))
         await probe.write(probe.draft("early", {"rank": -1}))
-    _expect("the pages", seen, list(range(12)))
-    refusal = await _code_of(probe.store.query(QueryInput(cursor="not a cursor", limit=3)))
-    _expect("a made-up cursor", refusal, "INVALID_INPUT")
+    expect("the pages", seen, list(range(12)))
+    refusal = await code_of(probe.store.query(QueryInput(cursor="not a cursor", limit=3)))
+    expect("a made-up cursor", refusal, "INVALID_INPUT")
 
 
 async def _names_and_values_stay_data(probe: _Probe) -> None:
     await probe.write(probe.draft("plain"), *(probe.draft(text, {text: text}, key=text) for text in _HOSTILE))
     for text in _HOSTILE:
         field = f"metadata.{text}"
-        _expect(f"a filter on {field!r}", await probe.contents({field: text}), [text])
+        expect(f"a filter on {field!r}", await probe.contents({field: text}), [text])
         ordered = await probe.contents(None, OrderBy(field=field, direction="desc"))
-        _expect(f"the first in order of {field!r}", ordered[:1], [text])
-        _expect(f"the id {text!r}", await probe.get(text), None)
+        expect(f"the first in order of {field!r}", ordered[:1], [text])
+        expect(f"the id {text!r}", await probe.get(text), None)
         if hasattr(probe.store, "search"):
             await probe.search(text)
-    _expect("the number of memories left", len(await probe.contents()), len(_HOSTILE) + 1)
+    expect("the number of memories left", len(await probe.contents()), len(_HOSTILE) + 1)
 
 
 async def _search_follows_writes_updates_and_deletes(probe: _Probe) -> None:
@@ -219,12 +198,12 @@ async def _search_follows_writes_updates_and_deletes(probe: _Probe) -> None:
         return
     texts = ["otters float", "otters juggle pebbles", "herons wade"]
     _, best, other = await probe.write(*(probe.draft(text, {"n": n}) for n, text in enumerate(texts)))
-    _expect("the best match", await probe.search("otters juggle pebbles", limit=1), [texts[1]])
-    _expect("a filtered search", await probe.search("otters juggle", {"metadata.n": 0}, limit=1), [texts[0]])
+    expect("the best match", await probe.search("otters juggle pebbles", limit=1), [texts[1]])
+    expect("a filtered search", await probe.search("otters juggle", {"metadata.n": 0}, limit=1), [texts[0]])
     await probe.update(MemoryUpdateEntry(id=other.id, content="badgers dig"))
-    _expect("a search for new content", await probe.search("badgers dig", limit=1), ["badgers dig"])
+    expect("a search for new content", await probe.search("badgers dig", limit=1), ["badgers dig"])
     await probe.store.delete(DeleteInput(ids=[best.id]))
-    _expect("the best match after a delete", await probe.search("otters juggle pebbles", limit=1), [texts[0]])
+    expect("the best match after a delete", await probe.search("otters juggle pebbles", limit=1), [texts[0]])
 
 
 async def _racing_writers_lose_nothing(probe: _Probe) -> None:
@@ -232,18 +211,19 @@ async def _racing_writers_lose_nothing(probe: _Probe) -> None:
     doomed = DeleteInput(ids=[item.id for item in await probe.write(probe.draft("a"), probe.draft("b"))])
     deleted: list[str] = []
 
-    async def race(store: MemoryStore, **change: Any) -> None:
+    async def race(store: MemoryStore, entry: MemoryUpdateEntry) -> None:
+        await store.update(UpdateInput(memories=[entry]))
         deleted.extend((await store.delete(doomed)).deleted)
-        for item in items:
-            await store.update(UpdateInput(memories=[MemoryUpdateEntry(id=item.id, **change)]))
         await store.write(WriteInput(memories=[probe.draft("added")]))
 
+    seen = {"check": probe.tag, "seen": True}
     async with anyio.create_task_group() as group:
-        group.start_soon(lambda: race(probe.store, content="new"))
-        group.start_soon(lambda: race(probe.replica, metadata={"check": probe.tag, "seen": True}))
-    _expect("memories with both updates", await probe.contents({"metadata.seen": True}), ["new"] * 8)
-    _expect("the added memories", await probe.contents({"metadata.seen": None}), ["added"] * 2)
-    _expect("the ids that two deletes reported", sorted(deleted), sorted(doomed.ids))
+        for item in items:
+            group.start_soon(race, probe.store, MemoryUpdateEntry(id=item.id, content="new"))
+            group.start_soon(race, probe.replica, MemoryUpdateEntry(id=item.id, metadata=seen))
+    expect("memories with both updates", await probe.contents({"metadata.seen": True}), ["new"] * 8)
+    expect("the added memories", await probe.contents({"metadata.seen": None}), ["added"] * 16)
+    expect("the ids that racing deletes reported", sorted(deleted), sorted(doomed.ids))
 
 
 async def _a_cancelled_write_leaves_all_or_nothing(probe: _Probe) -> None:
@@ -261,7 +241,7 @@ async def _a_cancelled_write_leaves_all_or_nothing(probe: _Probe) -> None:
             await store.write(WriteInput(memories=[probe.draft("next")]))
         count = len(await probe.contents({"metadata.round": round}))
         if count != 100:
-            _expect("the memories of a write of 100", count, 0 if scope.cancelled_caught else 100)
+            expect("the memories of a write of 100", count, 0 if scope.cancelled_caught else 100)
 
 
 _RULES = (

@@ -56,6 +56,7 @@ async def measure(path):
             "vector": search,
             "vector, after another connection's write": search_after_a_write,
             "vector, filter passes 1%": lambda: search(filter={"metadata.user": 7}),
+            "vector, filter passes 4%": lambda: search(filter={"metadata.user": {"lt": 4}}),
             "vector, filter passes 50%": lambda: search(filter={"metadata.user": {"lt": 50}}),
             "hybrid": lambda: search("hybrid"),
             "keyword": lambda: search("keyword"),

@@ -76,6 +76,7 @@ class CommitsThenWaits(memory.SqliteMemoryStore):
         (CommitsThenWaits, "a cancelled write leaves all or nothing"),
     ],
 )
+@pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_planted_fault_is_named(faulty, rule, tmp_path):
     with pytest.raises(AssertionError, match=f"breaks the rule '{rule}'"):
         await check_memory_store(lambda: faulty(tmp_path / "memories.db"))

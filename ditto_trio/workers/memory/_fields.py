@@ -24,6 +24,7 @@ MAX_ORDER_FIELDS = 8
 _MISSING, _BOOLEAN, _NUMBER, _STRING, _STRUCTURE = (bytes([tag]) for tag in range(5))
 _ELEMENT = b"[]"
 _KEPT_BYTES = 256
+_ROWS = "ditto_memory_fields f WHERE f.name = ?"
 _COMPARISONS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<="}
 
 
@@ -53,15 +54,12 @@ class Filter:
                     f"A filter takes up to {MAX_CONDITIONS} conditions and {MAX_VALUES} values. Split it up."
                 )
 
-    def __bool__(self) -> bool:
-        return bool(self._tests)
-
-    def sql(self, seq: str) -> str:
-        """Give the condition."""
+    def sql(self, seq: str, *, row_by_row: bool = False) -> str:
+        """Give the condition. `row_by_row` suits a statement that has few memories left to test."""
         conditions = (
-            f"{seq} IN (SELECT f.seq FROM ditto_memory_fields f WHERE f.name = ?{test})"
-            if holds
-            else f"NOT EXISTS (SELECT 1 FROM ditto_memory_fields f WHERE f.seq = {seq} AND f.name = ?{test})"
+            f"{'' if holds else 'NOT '}EXISTS (SELECT 1 FROM {_ROWS}{test} AND f.seq = {seq})"
+            if row_by_row or not holds
+            else f"{seq} IN (SELECT f.seq FROM {_ROWS}{test})"
             for holds, test in self._tests
         )
         return " AND ".join(conditions) or "1 = 1"

@@ -1,7 +1,7 @@
 """The vectors of a SQLite store, kept in memory so that a search is one matrix product.
 
 The file is the truth. A search first loads the vectors whose serial is new, whichever process wrote them.
-Nothing announces a removed vector: it is noticed when it comes up as a result, or when room runs out.
+Nothing announces a removed vector: it is passed over when it comes up, and dropped when room runs out.
 """
 
 import json
@@ -14,6 +14,7 @@ from ._fields import Filter
 from ._sql import Ranking, Session
 
 _FLOAT = np.dtype("<f4")
+_OVERSAMPLING = 20
 
 
 def pack(vector: Vector) -> bytes:
@@ -39,19 +40,12 @@ class Matrix:
         serials = self._serials[: self._count]
         # Not `@`: BLAS would spin up a thread on every core for a product that memory speed limits.
         scores = np.einsum("ij,j->i", self._rows[: self._count], np.asarray(vector, _FLOAT))
-        if filter:
+        # The best few usually hold enough that still exist and pass the filter, and are quick to look up.
+        ranking = _look_up(db, serials, scores, filter, limit * _OVERSAMPLING)
+        if len(ranking) < limit and len(serials) > limit * _OVERSAMPLING:
             allowed = np.isin(serials, _stored_serials(db, filter))
-            serials, scores = serials[allowed], scores[allowed]
-        best = _best(scores, limit)
-        wanted = serials[best].tolist()
-        select = (
-            "SELECT serial, seq FROM ditto_memory_vectors WHERE serial IN (SELECT value FROM json_each(?))"
-        )
-        seqs = dict(db.execute(select, [json.dumps(wanted)]))
-        if len(seqs) < len(wanted):
-            self._drop_removed(db)
-            return self.rank(db, vector, filter, limit)
-        return [(seqs[serial], score) for serial, score in zip(wanted, scores[best].tolist(), strict=True)]
+            ranking = _look_up(db, serials[allowed], scores[allowed], filter, limit)
+        return ranking[:limit]
 
     def _load_new(self, db: Session, dimensions: int) -> None:
         newest = int(self._serials[self._count - 1]) if self._count else 0
@@ -82,6 +76,19 @@ class Matrix:
             serials[: self._count] = self._serials[: self._count]
             rows[: self._count] = self._rows[: self._count]
         self._serials, self._rows = serials, rows
+
+
+def _look_up(
+    db: Session, serials: NDArray[np.int64], scores: NDArray[np.float32], filter: Filter, count: int
+) -> Ranking:
+    """Of the `count` highest scores, give those whose memory exists and passes the filter."""
+    best = _best(scores, count)
+    scored = dict(zip(serials[best].tolist(), scores[best].tolist(), strict=True))
+    select = f"""
+        SELECT v.serial, v.seq FROM json_each(?) wanted CROSS JOIN ditto_memory_vectors v
+        WHERE v.serial = wanted.value AND {filter.sql("v.seq", row_by_row=True)}"""
+    seqs = dict(db.execute(select, [json.dumps(list(scored)), *filter.parameters]))
+    return [(seqs[serial], score) for serial, score in scored.items() if serial in seqs]
 
 
 def _stored_serials(db: Session, filter: Filter) -> NDArray[np.int64]:

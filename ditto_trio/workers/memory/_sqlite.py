@@ -98,12 +98,11 @@ class SqliteMemoryStore(SqlMemoryStore):
         db.executemany("INSERT OR REPLACE INTO ditto_memory_vectors (seq, vector) VALUES (?, ?)", rows)
 
     def _rank_by_words(self, db: Session, terms: list[str], filter: Filter, limit: int) -> Ranking:
-        # Terms are letters and digits only, so quotes make them data. The plus keeps SQLite from running
-        # the whole match again for each memory that passes the filter.
+        # Terms are letters and digits only, so quotes make them data.
         match = " OR ".join(f'"{term}"' for term in terms)
         statement = f"""
             SELECT w.rowid, -bm25(ditto_memory_words) AS score FROM ditto_memory_words w
-            WHERE ditto_memory_words MATCH ? AND {filter.sql("+w.rowid")}
+            WHERE ditto_memory_words MATCH ? AND {filter.sql("w.rowid", row_by_row=True)}
             ORDER BY score DESC, w.rowid LIMIT ?"""
         return list(db.execute(statement, [match, *filter.parameters, limit]))
 

@@ -166,7 +166,13 @@ async def test_connection_that_breaks_says_whether_the_write_may_have_happened(d
 async def test_cancel_ends_the_wait_for_a_server_that_has_gone_silent(dsn, monkeypatch):
     monkeypatch.setattr(_link, "PATIENCE", 0.1)
     silent = False
-    async with relay(dsn, lambda data: "hold" if silent else None) as relayed, opened(relayed) as pool:
+
+    def hold_and_cancel(data):
+        if silent:
+            scope.cancel()
+            return "hold"
+
+    async with relay(dsn, hold_and_cancel) as relayed, opened(relayed) as pool:
 
         def fall_silent_and_add(connection):
             nonlocal silent
@@ -176,7 +182,7 @@ async def test_cancel_ends_the_wait_for_a_server_that_has_gone_silent(dsn, monke
         # First in a statement, then while connecting.
         for body in (fall_silent_and_add, add):
             started = anyio.current_time()
-            with anyio.move_on_after(0.1) as scope:
+            with anyio.CancelScope() as scope:
                 await pool.write(body)
             assert scope.cancelled_caught
             assert anyio.current_time() - started < 9

@@ -47,11 +47,12 @@ async def test_store_with_an_embedder_conforms(vector_place):
     await check_memory_store(lambda: store_at(vector_place, **EMBEDDING))
 
 
-async def test_processes_that_race_from_an_empty_database_lose_no_update(place, anyio_backend):
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_processes_on_both_backends_that_race_from_an_empty_database_lose_no_update(place):
     async with AsyncExitStack() as stack:
         writers = []
-        for name in "abc":
-            command = [sys.executable, "-m", "tests.support.memories", place, name, "15", anyio_backend]
+        for name, backend in {"a": "trio", "b": "asyncio", "c": "asyncio"}.items():
+            command = [sys.executable, "-m", "tests.support.memories", place, name, "15", backend]
             writers.append(
                 await stack.enter_async_context(await anyio.open_process(command, cwd=ROOT, stderr=None))
             )
@@ -200,6 +201,16 @@ async def test_vectors_follow_another_stores_writes_updates_and_deletes(vector_p
         assert await nearest("car", filter={"metadata.kept": False}) == []
         await delete(writer, first, rest[7])
         assert await nearest("car") == []
+
+
+async def test_vector_search_reaches_past_many_nearer_memories_that_are_filtered_out_or_gone(vector_place):
+    async with store_at(vector_place, **EMBEDDING) as store:
+        nearer = await write(store, *["automobile"] * 50)
+        await write(store, "doctor", "an automobile", metadata={"far": True})
+        vector = {"strategy": "vector", "limit": 1}
+        assert await search(store, "car", filter={"metadata.far": True}, **vector) == ["an automobile"]
+        await delete(store, *nearer)
+        assert await search(store, "car", **vector) == ["an automobile"]
 
 
 async def test_memories_written_without_an_embedder_are_embedded_by_the_next_search(vector_place):
