@@ -84,7 +84,8 @@ def as_node_type(node: "NodeType[Any, Any] | str") -> NodeType[Any, Any]:
     return node if isinstance(node, NodeType) else NodeType(node)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+# No slots: with them, a frozen dataclass cannot be called as `NodeResult[T](...)`.
+@dataclass(frozen=True, kw_only=True)
 class NodeResult(Contract, Generic[OutputT]):
     """The outcome of a node that reports failure as data. A graph goes on after a failed one."""
 

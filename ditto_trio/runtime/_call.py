@@ -143,7 +143,7 @@ class Call:
         except self.engine.cancelled_class:
             self._caller_cancelled()
             # A stop that cancels a body reaches the calls in it as the stop that it is.
-            if self._interrupt is None and not self._stop_behind_cancel():
+            if not (self._interrupt and self.parent is None) and not self._stop_behind_cancel():
                 self.reason = "cancelled"
                 self._log_errors()
                 raise
@@ -310,6 +310,9 @@ class Call:
         self.cancelled = True
         self.reason = "cancelled"
         self.waive_graces()
+        # Only the outermost call raises it. Raised in a task of a plan's own, it would stop asyncio's loop.
+        if self.parent is not None:
+            self.parent._interrupted(interrupt)
 
     def _on_signal(self) -> None:
         self.engine.call_soon(self._check_signal)

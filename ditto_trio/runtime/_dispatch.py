@@ -1,12 +1,14 @@
 """One attempt at a step: getting a replica, calling it, and moving on from one that refuses."""
 
+import inspect
 import math
 import uuid
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from ditto_trio.contracts import NoWorkerAvailableError, StepTimeoutError, TransportError
+from ditto_trio.contracts import GraphError, NoWorkerAvailableError, StepTimeoutError, TransportError
 
 from ._call import reap
 from ._context import WorkerContext
@@ -100,7 +102,10 @@ async def _call(step: "StepRun", replica: Replica) -> Any:
         return await _call_remote(step, replica, replica.transport)
     ctx = WorkerContext(step)
     try:
-        output = await replica.handlers[step.spec.node.name](step.input, ctx)
+        pending = replica.handlers[step.spec.node.name](step.input, ctx)
+        if type(pending) is not CoroutineType and not inspect.isawaitable(pending):
+            raise GraphError(f"The handler of {step.spec.node} must be an `async def` function.")
+        output = await pending
     finally:
         ctx._live = None
         if step.nested_count:

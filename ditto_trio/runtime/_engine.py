@@ -16,8 +16,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import anyio
-import anyio.lowlevel
 
+from ditto_trio._support.threads import thread_safe_access
 from ditto_trio.contracts import GraphError, RuntimeClosedError
 
 from ._branch import current_branch, enclosing_branches
@@ -71,7 +71,7 @@ class Engine:
         if self.opened:
             raise RuntimeClosedError("A runtime can be entered only once. Make a new one.")
         self.cancelled_class = anyio.get_cancelled_exc_class()
-        self._call_soon, self.clock = _thread_safe_access()
+        self._call_soon, self.clock = thread_safe_access()
         self._closed = anyio.Event()
         self._patience = anyio.CancelScope()  # its deadline is the close deadline
         self._nursery = anyio.create_task_group()
@@ -232,13 +232,3 @@ class Engine:
             self.router.remove(remote)
         if failures:
             self._disposal_failure = BaseExceptionGroup("Some workers' resources failed to close", failures)
-
-
-def _thread_safe_access() -> tuple[Callable[[Callable[[], None]], object], Callable[[], float]]:
-    """Give the loop's own "call soon" and clock. anyio's wait for the loop, which a signal handler cannot."""
-    token: Any = anyio.lowlevel.current_token().native_token
-    if hasattr(token, "call_soon_threadsafe"):
-        return token.call_soon_threadsafe, token.time
-    import trio
-
-    return token.run_sync_soon, trio.lowlevel.current_clock().current_time

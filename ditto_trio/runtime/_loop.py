@@ -17,7 +17,8 @@ from ._scheduler import GraphRun, Scheduler
 StateT = TypeVar("StateT")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+# No slots: with them, a frozen dataclass cannot be called as `Loop[T](...)`.
+@dataclass(frozen=True, kw_only=True)
 class Loop(Generic[StateT]):
     """Each round picks a graph, binds its input, runs it, updates the state, and asks whether it is done.
 

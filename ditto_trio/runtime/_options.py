@@ -47,6 +47,8 @@ class Options:
         for name, value, kind in (("signal", self.signal, StopSignal), ("record", self.record, RunRecord)):
             if value is not None and not isinstance(value, kind):
                 raise ConfigError(f"{name} must be a {kind.__name__}(), not {value!r}.")
+        if self.checkpoint is not None and not hasattr(self.checkpoint, "_drive"):
+            raise ConfigError(f"checkpoint must be a Checkpoint(store, run_id), not {self.checkpoint!r}.")
 
     def inner(self, given: RunOptions) -> "Options":
         """Give the options of a call inside this one: the same durations, unless `given` has others."""

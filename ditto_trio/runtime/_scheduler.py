@@ -11,11 +11,12 @@ Invariants:
 5. Steps that never block give the event loop a turn every millisecond, or no deadline could fire.
 """
 
+import operator
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import cached_property
 from typing import Any
 
@@ -119,7 +120,8 @@ class Scheduler:
         """Be a branch: run ready steps until there is none that this task could start."""
         self._spares -= 1
         call, engine = self._call, self._call.engine
-        variables = copy_context()
+        variables = list(copy_context().values())
+        engine.last_branch, engine.slice_ends = id(branch), time.perf_counter() + _TIME_SLICE
         while not self._resting and self._running < self._limit and not call.stopping():
             run = self._run
             ready = run.ready
@@ -139,7 +141,8 @@ class Scheduler:
                 return
             if not run.unfinished and not self._advance(run):
                 return
-            if not _unchanged(variables):
+            now = copy_context()
+            if len(now) != len(variables) or not all(map(operator.is_, now.values(), variables)):
                 return self._spawn(1)
 
             # If another branch has run since this one last looked, the event loop has had its turn.
@@ -177,10 +180,3 @@ class Scheduler:
             await anyio.lowlevel.checkpoint()
         finally:
             self._resting = False
-
-
-def _unchanged(variables: Context) -> bool:
-    try:
-        return copy_context() == variables
-    except Exception:  # only a changed value is compared with ==, and some, like arrays, refuse
-        return False
