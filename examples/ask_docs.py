@@ -8,7 +8,6 @@ Workers do the steps, graphs say which step needs which, and a plan says which g
 import argparse
 import dataclasses
 import math
-import os
 import re
 import signal
 import sys
@@ -34,6 +33,11 @@ note = partial(print, file=sys.stderr)
 skip = partial(note, "Skipped:")
 
 
+def as_text(name: str) -> str:
+    """File names and arguments may hold bytes that the locale could not decode, and JSON cannot."""
+    return name.encode(errors="surrogateescape").decode(errors="replace")
+
+
 # Two nodes of our own, beside the built-in ones. A handler is an ordinary async function.
 
 LIST = NodeType("DOCS.LIST", str, list[str])
@@ -53,7 +57,7 @@ async def read(paths: list[str], ctx: ditto.WorkerContext) -> list[memory.Memory
         except ditto.DittoError as error:
             skip(error)
             continue
-        source = {"file": os.fsencode(path).decode(errors="replace")}
+        source = {"file": as_text(path)}
         drafts += [memory.MemoryDraft(content=passage, metadata=source) for passage in split(text)]
     return drafts
 
@@ -148,11 +152,12 @@ async def main(folder: Path, question: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("question")
+    parser.add_argument("question", type=as_text)
     parser.add_argument("--backend", choices=["trio", "asyncio"], default="trio")
     arguments = parser.parse_args()
     if not arguments.folder.is_dir():
         parser.error(f"{arguments.folder} is not a folder")
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         anyio.run(main, arguments.folder, arguments.question, backend=arguments.backend)
     except ditto.RunStoppedError:

@@ -23,12 +23,14 @@ _UNSPACED = (
 # Indic vowel signs are part of a word, though they are not `\w`.
 _RUNS = f"([{_UNSPACED}]+)|((?:[^\\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+)"
 
+# Words that frame a question. Many are rare in prose, so they would outweigh the words of its subject.
 _FILLER = frozenset(
     re.findall(
         r"\w+",
         """a about am an and any are as at be been but by can could did do does for from had has have how i
         if in into is it its me my of on or our s should so t that the their them then there these they this
-        those to us was we were what when where which who whom why will with would you your""",
+        those to us was we were what when where which who whom why will with would you your
+        anyone anything describe explain happen happened happens one ones please someone something tell""",
     )
 )
 

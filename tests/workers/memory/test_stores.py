@@ -108,7 +108,7 @@ async def test_any_text_is_a_query(place):
 async def test_more_matching_words_rank_higher(place):
     async with store_at(place) as store:
         await write(
-            store, "a step runs", "when one step fails, running steps finish", "what is it", "b", "c", "d"
+            store, "a step runs", "when one step fails, running steps finish", "what happens", "b", "c", "d"
         )
         found = await store.search(memory.SearchInput(query="What happens to running steps when one fails?"))
     assert [result.memory.content[:6] for result in found] == ["when o", "a step"]
