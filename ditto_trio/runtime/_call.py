@@ -63,6 +63,7 @@ class Call:
     hidden_deadline = math.inf  # one that a grace or a stream keeps out of the cancel scopes
     nested: "set[Call] | None" = None
     _interrupt: BaseException | None = None
+    _inner_error: BaseException | None = None  # the latest that ended a call of its body before any stop did
     _halted_at: float | None = None
     _signal_grace: float | None = None
 
@@ -164,9 +165,12 @@ class Call:
             self.reason = "paused"
             assert self.journal is not None
             return self.step.pause() if self.step is not None else self.journal.pause_error()
-        if self.reason in ("error", "paused") or (
-            self.errors and isinstance(self.errors[0][1], RunStoppedError)
-        ):
+        first = self.errors[0][1] if self.errors else None
+        if first is not None and first is self._inner_error:
+            self.reason = "error"
+        if self.reason == "error" and isinstance(self.owner, Call):
+            self.owner._inner_error = first
+        if self.reason in ("error", "paused") or isinstance(first, RunStoppedError):
             return first_of(self.errors)
         return note_others(stop_error(self.reason, self.kind, self.name), self.errors)
 
@@ -184,7 +188,7 @@ class Call:
                 return
             branch.busy = True
             try:
-                result = await body()
+                result = await call_body(body)
                 self.complete = True
             finally:
                 await reap(self)
@@ -334,6 +338,11 @@ class Call:
                 return await self.done.wait()
             logger.warning("A call is stopping (%s) and waits for %s", self.reason, self.running_steps()[:20])
             patience *= 2
+
+
+async def call_body(body: Callable[[], Awaitable[T]]) -> T:
+    """Be the frame below which the code is the application's. See `_interrupts`."""
+    return await body()
 
 
 async def reap(owner: "Call | StepRun") -> None:

@@ -16,6 +16,7 @@ from ._definition import WorkerDefinition
 from ._engine import Engine
 from ._events import Event, EventFabric, EventFailure, LocalEventFabric
 from ._graph import Graph, Results, RunInputT
+from ._interrupts import protect_bookkeeping
 from ._launch import Launcher
 from ._loop import Loop, StateT, run_loop
 from ._options import RunOptions
@@ -74,6 +75,7 @@ class Runtime:
         )
 
     async def __aenter__(self) -> Self:
+        protect_bookkeeping()
         await self._engine.open()
         try:
             for id, definition in self._first_workers:

@@ -526,3 +526,40 @@ def test_interrupt_in_a_handler_cancels_the_rest_and_comes_out_bare(backend, int
     anyio.run(main, backend=backend)
     assert type(seen["error"]) is interrupt
     assert (seen["sibling"].outcome, record.stop_reason) == ("cancelled", "cancelled")
+
+
+@both
+@pytest.mark.parametrize("grace", [0, math.inf])
+async def test_error_that_came_before_a_stop_is_what_a_plan_raises(grace):
+    sibling, signal, record = Gate(), StopSignal(), RunRecord()
+    graph = graph_of(a=sibling, b=raises(ValueError("first"), after=sibling.started))
+
+    async def body(plan):
+        await plan.run(graph, None)
+
+    async with lab() as runtime, background(runtime.plan, body, signal=signal, record=record) as job:
+        await sibling.started.wait()
+        await settle()
+        signal.stop(grace)
+        await settle()
+        sibling.open()
+    assert (type(job.error), record.stop_reason) == (ValueError, "error")
+
+
+@pytest.mark.trio
+async def test_trio_lets_ctrl_c_into_handlers_and_bodies_but_not_into_the_scheduler():
+    protected = {}
+
+    def note(place):
+        protected[place] = trio.lowlevel.currently_ki_protected()
+
+    async def handler(ctx):
+        note("handler")
+
+    async def body(plan):
+        note("body")
+        await plan.run(Graph().node("a", DO, [], lambda *_: note("scheduler") or handler), None)
+
+    async with lab() as runtime:
+        await runtime.plan(body)
+    assert protected == {"body": False, "scheduler": True, "handler": False}
