@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from ditto_trio.contracts import DittoError
 
 _COMMANDS: list[str] = [
+    "report",
 ]
 
 

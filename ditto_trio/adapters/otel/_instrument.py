@@ -1,0 +1,128 @@
+"""Spans for calls and steps."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from ditto_trio._support.extras import needs_extra
+from ditto_trio.runtime import StepRecord
+from ditto_trio.runtime._durable import PAUSE_CODES
+from ditto_trio.runtime._summary import summarise
+
+from ._genai import MODEL_NODES, operation_of
+
+with needs_extra("otel"):
+    from opentelemetry import context, propagate
+    from opentelemetry.trace import (
+        Span,
+        SpanKind,
+        StatusCode,
+        TracerProvider,
+        get_current_span,
+        get_tracer,
+        set_span_in_context,
+    )
+
+# Work that somebody chose to end has not failed.
+_STOPS = {"CANCELLED": "cancelled", "RUN_STOPPED": "stopped", **dict.fromkeys(PAUSE_CODES, "paused")}
+
+# Set for a step whose remote caller traces it too. Only one of them may claim its tokens.
+_TRACED_BY_CALLER = context.create_key("ditto_trio.traced_by_caller")
+
+
+class OtelInstrument:
+    """Makes a span for each call and each step. Pass it as `Runtime(instruments=[OtelInstrument()])`.
+
+    It uses the global tracer provider unless it is given one, and the global propagator for remote calls.
+    Spans hold no inputs, outputs or error messages.
+    """
+
+    def __init__(self, *, tracer_provider: TracerProvider | None = None) -> None:
+        self._tracer = get_tracer("ditto_trio", tracer_provider=tracer_provider)
+
+    @contextmanager
+    def call(self, kind: str, name: str, trace: Mapping[str, str]) -> Iterator[None]:
+        """Trace a call. One from another process continues its caller's trace."""
+        parent, role = context.get_current(), SpanKind.INTERNAL
+        if kind == "receive":
+            parent, role = propagate.extract(trace), SpanKind.SERVER
+            traced = get_current_span(parent).get_span_context().is_valid
+            parent = context.set_value(_TRACED_BY_CALLER, traced, parent)
+        attributes = {"ditto.call.kind": kind, "ditto.call.name": name}
+        with self._span(f"{kind} {name}", parent, role, attributes) as span:
+            status = "cancelled"
+            try:
+                yield
+                status = "succeeded"
+            except Exception as error:
+                status = _note_error(span, error)
+                raise
+            finally:
+                span.set_attribute("ditto.call.status", status)
+
+    @contextmanager
+    def step(self, step: StepRecord) -> Iterator[None]:
+        """Trace a step, with all its attempts."""
+        served = bool(context.get_value(_TRACED_BY_CALLER))
+        parent = context.set_value(_TRACED_BY_CALLER, False) if served else context.get_current()
+        role = SpanKind.CLIENT if step.node in MODEL_NODES and not served else SpanKind.INTERNAL
+        attributes = {
+            "ditto.graph.id": step.graph_id,
+            "ditto.graph.run_id": step.run_id,
+            "ditto.step.id": step.id,
+            "ditto.step.node": step.node,
+        }
+        # Named after the node, as step ids may be as many as a user's documents.
+        with self._span(f"step {step.node}", parent, role, attributes) as span:
+            yield
+            if span.is_recording():
+                _describe(span, step, served)
+
+    def trace(self) -> Mapping[str, str]:
+        """Give the headers that carry the current span to a remote worker."""
+        carrier: dict[str, str] = {}
+        propagate.inject(carrier)
+        return carrier
+
+    @contextmanager
+    def _span(
+        self, name: str, parent: context.Context, kind: SpanKind, attributes: Mapping[str, str]
+    ) -> Iterator[Span]:
+        # Not `start_as_current_span`, which records exceptions' text and drops the parent's baggage.
+        span = self._tracer.start_span(name, parent, kind, attributes)
+        token = context.attach(set_span_in_context(span, parent))
+        try:
+            yield span
+        finally:
+            context.detach(token)
+            span.end()
+
+
+def _describe(span: Span, step: StepRecord, served: bool) -> None:
+    span.set_attributes({"ditto.step.status": step.status, "ditto.step.attempts": step.attempts})
+    if step.worker is not None:
+        span.set_attributes(
+            {"ditto.worker.id": step.worker.worker_id, "ditto.worker.host": step.worker.host_id}
+        )
+    if step.status in ("failed", "unknown") and step.error is not None:
+        _note_error(span, step.error)
+    if not served and (operation := operation_of(step)):
+        span.update_name(operation.name)
+        span.set_attributes(
+            {name: value for name, value in operation.attributes.items() if value is not None}
+        )
+        if operation.error is not None:
+            _fail(span, operation.error)
+
+
+def _note_error(span: Span, error: BaseException) -> str:
+    """Mark the span as failed unless the error only says that work was stopped, and give the status."""
+    summary = summarise(error)
+    if summary.code in _STOPS:
+        return _STOPS[summary.code]
+    _fail(span, summary.code or summary.type)
+    return "failed"
+
+
+def _fail(span: Span, error_type: str) -> None:
+    span.set_attribute("error.type", error_type)
+    span.set_status(StatusCode.ERROR)

@@ -1,0 +1,161 @@
+"""The saved form of a record."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ditto_trio.contracts import ContractError, JsonValue, Usage, from_json, to_json
+from ditto_trio.contracts._contract import Contract
+from ditto_trio.runtime import GraphRecord, RunRecord, StepRecord, WorkerAddress
+from ditto_trio.runtime._record import StepStatus, StopReason
+from ditto_trio.runtime._summary import ErrorSummary, steps_of, summarise
+
+FORMAT = "ditto-trio-run"
+VERSION = 1
+
+# The fields that a record and its saved form have in common.
+_STEP_FIELDS = ("id", "node", "depends_on", "status", "worker", "attempts", "usage", "started_at", "ended_at")
+_STOP_FIELDS = ("stop_reason", "stopped_at")
+_GRAPH_FIELDS = ("graph_id", "run_id", "started_at", *_STOP_FIELDS)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SavedError(Contract):
+    type: str
+    code: str | None = None
+    raised_at: str | None = None
+    message: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SavedStep(Contract):
+    id: str
+    node: str
+    depends_on: tuple[str, ...]
+    status: StepStatus
+    worker: WorkerAddress | None = None
+    attempts: int
+    usage: Usage | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    error: SavedError | None = None
+    input: JsonValue = None
+    output: JsonValue = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SavedParent(Contract):
+    run_id: str
+    step_id: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SavedGraph(Contract):
+    graph_id: str
+    run_id: str
+    parent: SavedParent | None = None
+    started_at: float
+    stop_reason: StopReason | None = None
+    stopped_at: float | None = None
+    steps: tuple[SavedStep, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SavedRun(Contract):
+    format: str
+    version: int
+    stop_reason: StopReason | None = None
+    stopped_at: float | None = None
+    graphs: tuple[SavedGraph, ...]
+
+
+def dump_record(record: RunRecord, *, payloads: bool = False) -> str:
+    """Give a record as versioned JSON.
+
+    An error is saved as its type, its code and where it was raised. Inputs, outputs and errors' messages may
+    hold secrets, and are saved only with `payloads`.
+    """
+    known = set(steps_of(record))
+    graphs = tuple(_save_graph(graph, known, payloads) for graph in record.graphs)
+    run = SavedRun(format=FORMAT, version=VERSION, **_fields(record, _STOP_FIELDS), graphs=graphs)
+    return encodable(json.dumps(to_json(run), ensure_ascii=False, indent=1)) + "\n"
+
+
+def load_record(text: str | bytes) -> RunRecord:
+    """Rebuild a record from what `dump_record` gave, or raise `ContractError`.
+
+    Payloads come back as plain JSON, and errors as stand-ins with `type`, `code`, `raised_at` and `message`.
+    """
+    try:
+        data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
+        raise ContractError(f"This is not a saved record, as it is not JSON: {error}.") from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ContractError("This is not a saved record. Make one with ditto_trio.report.dump_record.")
+    if data.get("version") != VERSION:
+        raise ContractError(
+            f"The record has version {data.get('version')!r}, and this release reads version {VERSION}. "
+            "Upgrade ditto-trio.",
+            code="UNSUPPORTED_FORMAT",
+        )
+    saved = from_json(SavedRun, data, ignore_unknown=True)
+
+    record = RunRecord(**_fields(saved, _STOP_FIELDS))
+    earlier: dict[tuple[str, str], StepRecord] = {}
+    for number, graph in enumerate(saved.graphs):
+        parent = graph.parent and earlier.get((graph.parent.run_id, graph.parent.step_id))
+        if graph.parent and parent is None:
+            raise ContractError(f"Invalid record: graphs[{number}].parent is not a step of an earlier graph.")
+        steps = {step.id: _load_step(step, graph) for step in graph.steps}
+        earlier.update({(graph.run_id, id): step for id, step in steps.items()})
+        record.graphs.append(GraphRecord(**_fields(graph, _GRAPH_FIELDS), steps=steps, parent=parent))
+        if parent is None:
+            record.steps = steps
+    return record
+
+
+def payload_json(value: object) -> JsonValue:
+    """Give a payload as JSON, or as its repr if it has no JSON form: a local step may pass on anything."""
+    try:
+        # Encoding would use an iterator up, or never end.
+        return repr(value) if isinstance(value, Iterator) else to_json(value)
+    except ContractError:
+        return repr(value)
+
+
+def encodable(text: str) -> str:
+    """Replace lone surrogates, such as those of an undecodable file name, which no file could hold."""
+    return text.encode(errors="replace").decode()
+
+
+def _fields(source: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names}
+
+
+def _save_graph(graph: GraphRecord, known: set[StepRecord], payloads: bool) -> SavedGraph:
+    parent = graph.parent if graph.parent in known else None
+    return SavedGraph(
+        **_fields(graph, _GRAPH_FIELDS),
+        parent=parent and SavedParent(run_id=parent.run_id, step_id=parent.id),
+        steps=tuple(_save_step(step, payloads) for step in graph.steps.values()),
+    )
+
+
+def _save_step(step: StepRecord, payloads: bool) -> SavedStep:
+    error = None if step.error is None else summarise(step.error, with_message=payloads)
+    return SavedStep(
+        **_fields(step, _STEP_FIELDS),
+        error=error and SavedError(**_fields(error, SavedError.__slots__)),
+        input=payload_json(step.input) if payloads else None,
+        output=payload_json(step.output) if payloads else None,
+    )
+
+
+def _load_step(step: SavedStep, graph: SavedGraph) -> StepRecord:
+    return StepRecord(
+        **_fields(step, (*_STEP_FIELDS, "input", "output")),
+        graph_id=graph.graph_id,
+        run_id=graph.run_id,
+        error=step.error and ErrorSummary(**_fields(step.error, SavedError.__slots__)),
+    )
