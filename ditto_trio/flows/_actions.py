@@ -34,7 +34,7 @@ from ditto_trio.workers.interaction import (
     RegisteredTool,
     ToolInput,
 )
-from ditto_trio.workers.interaction._results import observe
+from ditto_trio.workers.interaction._results import observation_of
 
 from ._conversation import tool_message
 
@@ -68,20 +68,16 @@ def _describe(tool: Offer) -> ActionDescriptor:
             target=ActionTarget(kind="mcp", server=tool.server, tool_name=tool.name),
         )
     if isinstance(tool, ActionDescriptor):
+        tool = from_json(ActionDescriptor, tool)
+        if tool.target and tool.target.node:
+            # Raises now for a wrong name or schema, which is the caller's mistake and not the model's.
+            NodeType(tool.target.node)
+            _validator(json.dumps(tool.input_schema))
         return tool
     raise ContractError(
         f"tools takes registered tools, MCP capabilities and action descriptors, not {type(tool).__name__}. "
         "Put @interaction.tool above a function."
     )
-
-
-def observation_of(result):
-    from ditto_trio.workers.interaction import ObserveInput
-
-    try:
-        observe(ObserveInput(result=result), None).send(None)
-    except StopIteration as done:
-        return done.value
 
 
 class Action:

@@ -99,6 +99,8 @@ async def run_react_flow(
     LIMIT.check("max_total_tokens", limits.tokens)
     SECONDS.check("timeout", limits.seconds)
 
+    if not isinstance(system, str | None):
+        raise ContractError(f"system must be a string, not {type(system).__name__}.")
     news = _messages_of(prompt)
     if not news and not history.messages:
         raise ContractError("There is nothing to answer. Give a prompt, or a history that is not empty.")

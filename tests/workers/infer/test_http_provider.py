@@ -203,12 +203,14 @@ async def test_retry_after_past_the_deadline_fails_at_once_as_seconds_or_a_date(
 
 async def test_wait_for_a_retry_can_be_cancelled(caplog):
     caplog.set_level("INFO", "ditto_trio.infer")
-    async with served(busy("600"), provider={"max_retries": 1}, timeout=3600) as (runtime, server):
-        async with anyio.create_task_group() as group:
-            group.start_soon(sample, runtime)
-            while "Trying again in 600.0 s" not in caplog.text:  # noqa: ASYNC110
-                await anyio.sleep(0.01)
-            group.cancel_scope.cancel()
+    async with (
+        served(busy("600"), provider={"max_retries": 1}, timeout=3600) as (runtime, server),
+        anyio.create_task_group() as group,
+    ):
+        group.start_soon(sample, runtime)
+        while "Trying again in 600.0 s" not in caplog.text:  # noqa: ASYNC110
+            await anyio.sleep(0.01)
+        group.cancel_scope.cancel()
     assert len(server.requests) == 1
 
 
