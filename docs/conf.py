@@ -1,0 +1,14 @@
+"""Sphinx settings. The pages are Markdown that also reads well unbuilt."""
+
+project = "ditto_trio"
+extensions = ["myst_parser", "sphinx.ext.autodoc"]
+html_theme = "furo"
+html_title = project
+html_show_copyright = False
+myst_heading_anchors = 3
+default_role = "code"  # docstrings quote names in single backticks
+autodoc_default_options = {"members": True, "imported-members": True, "undoc-members": True}
+autodoc_member_order = "bysource"
+autodoc_typehints_format = "short"
+python_use_unqualified_type_names = True
+python_maximum_signature_line_length = 100
