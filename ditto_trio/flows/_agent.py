@@ -95,6 +95,8 @@ class Agent:
                     self._judge(self.samples[-1])
                 if self.stop_reason is None:
                     await self._act()
+        if journal is not None and self.error is not None:
+            journal.leave_open()
 
     # Deciding
 

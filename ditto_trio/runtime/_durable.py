@@ -1,11 +1,13 @@
 """The port behind `checkpoint=`. It sees the scheduler's own objects, so only `Checkpoint` implements it."""
 
+import hashlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ditto_trio.contracts import DittoError
 
 if TYPE_CHECKING:
+    from ._call import Call
     from ._graph import Results
     from ._scheduler import GraphRun
     from ._step import StepRun
@@ -20,6 +22,11 @@ class Paused(BaseException):
     """Unwinds a step that cannot go on in this call. `except Exception` in a handler must not catch it."""
 
 
+def step_key(run_key: str, step_id: str) -> str:
+    """Give a step's idempotency key. Checkpoints store steps under it, so it is part of their format."""
+    return hashlib.sha256(f"{run_key}/{step_id}".encode(errors="backslashreplace")).hexdigest()[:32]
+
+
 class Journal(Protocol):
     """One open durable run."""
 
@@ -27,8 +34,18 @@ class Journal(Protocol):
     def key(self) -> str:
         """Names this run, or this plan in it: the same on every resume, and that of no other."""
 
+    @property
+    def paused(self) -> bool:
+        """Whether steps of this run wait for an answer, or to be settled."""
+
     def nested(self, name: str, args: tuple[Any, ...]) -> "Journal":
         """Give the journal of a plan that this one's plan starts."""
+
+    def for_cleanup(self, plan: "Call") -> "Journal | None":
+        """Give the journal of a cleanup: none during a stop or a pause, as a resume will not come to it."""
+
+    def leave_open(self) -> None:
+        """Note that this plan returns a failure as its result, so that calling again tries again."""
 
     async def graph(self, run: "GraphRun", execute: Callable[[], Awaitable["Results"]]) -> "Results":
         """Surround a graph that is a call of its own, in the caller's task. A loop's rounds are not."""
@@ -47,6 +64,6 @@ class Checkpointer(Protocol):
     """What `checkpoint=` takes: a `ditto_trio.checkpoints.Checkpoint`."""
 
     async def _drive(
-        self, kind: str, name: str, args: tuple[Any, ...], work: Callable[[Journal], Awaitable[T]]
+        self, holder: "Call", kind: str, args: tuple[Any, ...], work: Callable[[Journal], Awaitable[T]]
     ) -> T:
-        """Claim the run, call `work`, and let go. Runs in a child task, where shields hold."""
+        """Claim the run, call `work`, and let go. Runs as the body of `holder`, where shields hold."""

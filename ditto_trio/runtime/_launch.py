@@ -61,7 +61,7 @@ class Launcher:
             finally:
                 holder.adopt_reason(call)
 
-        return holder.run_body(lambda: checkpoint._drive(kind, name, args, work))
+        return holder.run_body(lambda: checkpoint._drive(holder, kind, args, work))
 
     def limit(self, concurrency: float | None) -> float:
         if concurrency is None:

@@ -118,14 +118,15 @@ class Plan:
         """Run a graph even after a stop, a cancellation or the close deadline, outside the budget.
 
         After `timeout` seconds its steps are cancelled, with no grace, and `StepTimeoutError` is raised.
-        A checkpoint does not store it.
+        A checkpoint stores it like any graph, unless the run is stopping or pausing.
         """
         self._check_running()
         pins, limit = self._pins_of(graph), self._launcher.limit(self._concurrency)
         self._launcher.check(graph, pins)
 
         def main(call: Call) -> Awaitable[Results]:
-            call.graceless, call.journal, call.hidden_deadline = True, None, math.inf
+            call.graceless, call.hidden_deadline = True, math.inf
+            call.journal = call.journal and call.journal.for_cleanup(self._call)
             return execute(GraphRun(call, graph, input, pins), limit)
 
         with anyio.move_on_after(check_seconds("timeout", timeout), shield=True):
@@ -161,7 +162,7 @@ class Plan:
                     self._latched = self._latched or error
                 raise
             except DittoError as error:
-                if not (self._call.journal and error.code in PAUSE_CODES):
+                if not (error.code in PAUSE_CODES and self._call.journal and self._call.journal.paused):
                     raise
                 root._paused = True
             finally:

@@ -1,6 +1,5 @@
 """One step of one graph run: binding it, trying it, and saying truthfully what became of it."""
 
-import hashlib
 import math
 import time
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from ditto_trio.contracts._node import result_error
 
 from ._branch import Branch
 from ._dispatch import dispatch
-from ._durable import Paused
+from ._durable import Paused, step_key
 from ._ports import Execution
 from ._record import StepRecord, StepStatus, usage_of
 from ._replica import Replica
@@ -216,8 +215,7 @@ class StepRun:
 
     @property
     def idempotency_key(self) -> str:
-        path = f"{self.run.key}/{self.spec.id}".encode(errors="backslashreplace")
-        return self.run.idempotency_key or hashlib.sha256(path).hexdigest()[:32]
+        return self.run.idempotency_key or step_key(self.run.key, self.spec.id)
 
     def describe(self) -> str:
         if self.run.single:

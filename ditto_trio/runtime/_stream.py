@@ -33,7 +33,8 @@ class StepEvent(Contract):
     """A step has started, has reported something, or has ended.
 
     `payload` is what the handler gave to `ctx.report`, or the output of a step that has ended with one.
-    A step that is skipped, or fails before it reaches a worker, ends without having started.
+    A step that is skipped, is restored from a checkpoint, or fails before it reaches a worker, ends without
+    having started.
     """
 
     kind: Literal["started", "report", "ended"]

@@ -3,6 +3,7 @@
 from ditto_trio._support.extras import needs_extra
 
 with needs_extra("postgres"):
+    from ._checkpoints import PostgresCheckpointStore
     from ._memory import PostgresMemoryStore
 
-__all__ = ["PostgresMemoryStore"]
+__all__ = ["PostgresCheckpointStore", "PostgresMemoryStore"]
