@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from ditto_trio.contracts import NodeResult, NodeType, StepTimeoutError, TransportError
+from ditto_trio.contracts import DittoError, NodeResult, NodeType, StepTimeoutError, TransportError
 from ditto_trio.contracts._node import result_error
 
 from ._branch import Branch
@@ -25,6 +25,13 @@ if TYPE_CHECKING:
     from ._scheduler import GraphRun
 
 _NO_OUTPUTS: MappingProxyType[str, Any] = MappingProxyType({})
+
+
+def _is_in_doubt(error: BaseException) -> bool:
+    """Say whether the work may have had its effect: a reply was lost, from a worker or from a store."""
+    if isinstance(error, TransportError) and error.status == "outcome_unknown":
+        return True
+    return isinstance(error, DittoError) and error.code == "OUTCOME_UNKNOWN"
 
 
 class StepRun:
@@ -77,7 +84,8 @@ class StepRun:
             return False
         self.output = run.outputs[spec.id] = output
         if isinstance(output, NodeResult) and output.status != "success":
-            self.status, self.error = "failed", result_error(output)
+            self.error = result_error(output)
+            self.status = "unknown" if _is_in_doubt(self.error) else "failed"
         else:
             self.status, self.error = "succeeded", None
         return True
@@ -100,8 +108,7 @@ class StepRun:
             self.call.step.unconfirmed = True
 
     def _failure_status(self, error: BaseException) -> StepStatus:
-        lost = isinstance(error, TransportError) and error.status == "outcome_unknown"
-        return "unknown" if lost or self.unconfirmed else "failed"
+        return "unknown" if _is_in_doubt(error) or self.unconfirmed else "failed"
 
     async def _retry(self, retry: Retry) -> Any:
         attempt = 0

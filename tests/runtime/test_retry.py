@@ -3,6 +3,7 @@ import pytest
 import trio
 
 from ditto_trio import (
+    DittoError,
     ErrorInfo,
     NodeResult,
     Retry,
@@ -130,3 +131,19 @@ async def test_stop_ends_a_backoff_at_once_and_the_step_stays_failed():
         error,
         1,
     )
+
+
+@both
+@pytest.mark.parametrize(
+    "lost",
+    [
+        DittoError("lost", code="OUTCOME_UNKNOWN"),
+        NodeResult(node=DO, status="failed", error=ErrorInfo(code="OUTCOME_UNKNOWN", message="lost")),
+    ],
+)
+async def test_write_that_a_store_left_in_doubt_is_unknown_and_repeated_only_if_idempotent(lost):
+    retry = Retry(attempts=2, backoff=0)
+    for options in ({}, {"retry": retry}):
+        result = await attempt(scripted(lost, "ok"), **options)
+        assert (result.status, result.attempts) == ("unknown", 1)
+    assert (await attempt(scripted(lost, "ok"), retry=retry, idempotent=True)).status == "succeeded"
