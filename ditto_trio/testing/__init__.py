@@ -9,7 +9,7 @@ from ._artifact_store import check_artifact_store
 from ._cache_store import check_cache_store
 from ._cancellation import check_cancellation
 from ._context_store import check_context_store
-from ._memory import check_memory_store
+from ._memory_store import check_memory_store
 from ._provider import ScriptedProvider
 
 __all__ = [
