@@ -1,4 +1,4 @@
-"""CPU per step, beside other graph runtimes. Draws docs/performance.png if given `--chart`.
+"""CPU per step, beside other graph runtimes. Also draws build/performance.png.
 
 Each measurement has a process of its own, and rounds are interleaved, so that a noisy minute hits everyone
 alike. Graphs are built before the timing. Each timed run is checked to have run every body.
@@ -91,10 +91,9 @@ def draw(costs):
         axes.bar_label(bars, [f"{value:,.0f}" for value in values], padding=3, fontsize=9)
         axes.set(title=workload, xticks=[], xlim=(0, max(values) * 1.3))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel(
-        "Microseconds of CPU per step. Each panel has its own scale.", size=10
-    )
-    figure.savefig(Path(__file__).parents[2] / "docs" / "performance.png", dpi=90)
+    figure.supxlabel("Microseconds of CPU per step. Each panel has its own scale.", size=10)
+    Path("build").mkdir(exist_ok=True)
+    figure.savefig("build/performance.png", dpi=90)
 
 
 def main():
@@ -112,8 +111,7 @@ def main():
     rows += [[f"{name} against the fastest peer", *lead(name, PEERS)] for name in OURS]
     rows += [[f"{name} against LangGraph", *lead(name, ["LangGraph"])] for name in OURS]
     print_table(["µs of CPU per step", *WORKLOADS], rows)
-    if "--chart" in sys.argv:
-        draw(costs)
+    draw(costs)
 
 
 if __name__ == "__main__":
