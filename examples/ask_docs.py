@@ -13,6 +13,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import anyio
@@ -26,6 +27,8 @@ FILES_AT_ONCE = 100
 TOKEN_BUDGET = 800
 INSTRUCTIONS = "Answer the question from the numbered passages alone, and cite those that you use, like [1]."
 
+# Up to three headings in a row, Markdown's or underlined. Fenced code is matched only to pass over it.
+HEADINGS = re.compile(r"^```(?s:.*?)^```|((?:^(?:#+ .{1,200}|.{1,200}\n[-=~^*]{3,})\n+){1,3})", re.M)
 # Up to 1,000 characters, ending with the section, or else with a paragraph, a line or a word.
 PASSAGE = re.compile(r"\S(?:.{0,999}\Z|.{200,999}(?=\n\n)|.{200,999}(?=\n)|.{200,999}(?= )|.{999})", re.S)
 
@@ -57,16 +60,20 @@ async def read(paths: list[str], ctx: ditto.WorkerContext) -> list[memory.Memory
         except ditto.DittoError as error:
             skip(error)
             continue
-        source = {"file": as_text(path)}
-        drafts += [memory.MemoryDraft(content=passage, metadata=source) for passage in split(text)]
+        if "\0" in text:
+            skip(f"{path!r} is not text.")
+        else:
+            drafts += [memory.MemoryDraft(content=f"{as_text(path)}\n{passage}") for passage in split(text)]
     return drafts
 
 
 def split(text: str) -> Iterator[str]:
     """Cut a text into passages, each under the heading of its section."""
     text = re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.splitlines()))
-    for heading, body in re.findall(r"(#+ .{1,200}\n)?((?s:.+?))(?=^#+ |\Z)", text, re.M):
-        yield from (heading + passage for passage in PASSAGE.findall(body.strip()))
+    marks = [(0, 0), *(match.span() for match in HEADINGS.finditer(text) if match[1]), (len(text), 0)]
+    for (start, body), (end, _) in pairwise(marks):
+        passages = PASSAGE.findall(text[body:end].strip()) or [""]
+        yield from filter(None, ((text[start:body] + passage).strip() for passage in passages))
 
 
 # Two graphs. A step's function makes its input from the run's input and the outputs of the steps it needs.
@@ -81,11 +88,7 @@ INDEX = (
 
 def within_budget(results: tuple[memory.MemorySearchResult, ...]) -> context.SelectInput:
     items = tuple(
-        context.ContextItem(
-            id=result.memory.id,
-            content=f"{(result.memory.metadata or {})['file']}\n{result.memory.content}",
-            metadata={"priority": -rank},
-        )
+        context.ContextItem(id=result.memory.id, content=result.memory.content, metadata={"priority": -rank})
         for rank, result in enumerate(results)
     )
     return context.SelectInput(context=context.Context(items=items), purpose="infer", max_tokens=TOKEN_BUDGET)

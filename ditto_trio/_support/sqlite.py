@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import anyio
 
-from ditto_trio.contracts import DittoError
+from ditto_trio.contracts import ConfigError, DittoError
 
 from .interruptible import Gate, run_interruptibly
 from .waiting import run_despite_cancel
@@ -46,6 +46,9 @@ class Database:
     """
 
     def __init__(self, path: str | os.PathLike[str], format: Format, error: type[DittoError]) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            # SQLite would take "" for a temporary file, and lose everything at the end.
+            raise ConfigError(f"The {format.name} needs the path of a file, not {path!r}.")
         self._path = os.fspath(path)
         self._format = format
         self._error = error

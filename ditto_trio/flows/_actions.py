@@ -3,7 +3,6 @@
 Nothing here passes on the text of an exception.
 """
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -23,7 +22,7 @@ from ditto_trio.contracts import (
 from ditto_trio.runtime import StepEvent
 from ditto_trio.runtime._router import Router
 from ditto_trio.workers.infer import ActionDescriptor, ActionTarget
-from ditto_trio.workers.infer._model import _validator
+from ditto_trio.workers.infer._model import validator_of
 from ditto_trio.workers.interaction import (
     MCP,
     TOOL,
@@ -72,7 +71,7 @@ def _describe(tool: Offer) -> ActionDescriptor:
         if tool.target and tool.target.node:
             # Raises now for a wrong name or schema, which is the caller's mistake and not the model's.
             NodeType(tool.target.node)
-            _validator(json.dumps(tool.input_schema))
+            validator_of(tool.input_schema)
         return tool
     raise ContractError(
         f"tools takes registered tools, MCP capabilities and action descriptors, not {type(tool).__name__}. "
@@ -103,7 +102,7 @@ class Action:
         if target.kind == "node":
             self.node = router.declared(NodeType(str(target.node)))
             try:
-                _validator(json.dumps(self._schema))(self.call.arguments)
+                validator_of(self._schema)(self.call.arguments)
                 decoded = Any if self.node.decodes_input else self.node.input
                 self._input = from_json(decoded, self.call.arguments)
             except ContractError as error:

@@ -12,13 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ditto_trio.contracts import (
-    DittoError,
-    ErrorInfo,
-    Message,
-    NodeResult,
-    Usage,
-)
+from ditto_trio.contracts import DittoError, ErrorInfo, Message, NodeResult, Usage
 from ditto_trio.contracts._node import result_error
 from ditto_trio.runtime import Graph, Plan, RunOptions, StepEvent
 from ditto_trio.runtime._router import Router
@@ -60,7 +54,7 @@ class Agent:
 
     stop_reason: StopReason | None = None
     error: ErrorInfo | None = None
-    text = ""
+    latest = Message(role="assistant", content="")
 
     def __init__(self, history: Conversation, limits: Limits, options: RunOptions) -> None:
         self.samples: list[SampleOutput] = []
@@ -124,7 +118,7 @@ class Agent:
         self._tokens_left -= used or 0
         if used is None and limits.tokens < math.inf:
             problem = "The model did not say how many tokens it used, so max_total_tokens cannot be kept."
-            self.stop("error", "USAGE_UNKNOWN", problem)
+            self.stop("error", "USAGE_UNAVAILABLE", problem)
         elif self._tokens_left < 0 or (self._tokens_left == 0 and reply.finish_reason != "stop"):
             problem = f"The agent has used its {limits.tokens} tokens. Raise max_total_tokens=."
             self.stop("max_tokens", "MAX_TOKENS", problem)
@@ -201,13 +195,11 @@ class Agent:
     def _accept(self, reply: SampleOutput) -> None:
         self.samples.append(reply)
         self.usages.append(reply.usage)
-        self.text = reply.text
+        self.latest = reply.message
         calls = reply.action_requests or ()
         if not all(c.id.strip() and c.id not in self.actions and c.name in self._descriptors for c in calls):
             self._cut_short(reply.text)
-            problem = (
-                "The model asked for a call whose id is blank or used, or for a tool that it does not have."
-            )
+            problem = "The model gave a call a blank or used id, or asked for a tool that it does not have."
             return self.stop("error", "INVALID_MODEL_OUTPUT", problem)
         first = len(self._transcript.messages) + 1
         self._turn = [Action(call, self._descriptors[call.name], first + n) for n, call in enumerate(calls)]
@@ -216,8 +208,8 @@ class Agent:
 
     def _cut_short(self, text: str) -> None:
         if text.strip():
-            self.text = text
-            self._transcript.add([Message(role="assistant", content=text, metadata={"interrupted": True})])
+            self.latest = Message(role="assistant", content=text, metadata={"interrupted": True})
+            self._transcript.add([self.latest])
 
 
 def _is_served(action: Action, router: Router) -> bool:

@@ -23,6 +23,7 @@ from ditto_trio.contracts._contract import Contract
 from ditto_trio.runtime import Plan, RunOptions, Runtime
 from ditto_trio.workers.infer import GenerationConfig, ModelConfig, SampleInput, SampleOutput
 from ditto_trio.workers.infer._checks import check_generation, check_sample
+from ditto_trio.workers.infer._text import text_of
 from ditto_trio.workers.infer._usage import sum_usage
 from ditto_trio.workers.interaction import Observation
 
@@ -38,18 +39,23 @@ _CALLS = unlimited_or(whole(0))
 class ReactResult(Contract):
     """How a ReAct flow ended. Unless `status` is `"completed"`, `error` says why and what to do.
 
-    `text` is the model's latest reply, whole or not. `samples` are its finished replies, `observations` the
+    `result` is the model's latest reply, whole or not. `samples` are its finished replies, `observations` the
     answers to their calls, and `action_requests` the calls that got none. `usage` is `None` if unknown.
     """
 
     status: Literal["completed", "partial", "failed"]
     stop_reason: StopReason
-    text: str
+    result: Message
     samples: tuple[SampleOutput, ...]
     observations: tuple[Observation, ...]
     action_requests: tuple[ToolCall, ...]
     usage: Usage | None = None
     error: ErrorInfo | None = None
+
+    @property
+    def text(self) -> str:
+        """`result` as text."""
+        return text_of(self.result.content)
 
     def unwrap(self) -> SampleOutput:
         """Give the model's final answer, or raise a `DittoError` with the code and message of `error`."""
@@ -127,7 +133,7 @@ async def run_react_flow(
     return ReactResult(
         status="completed" if agent.error is None else "partial" if agent.samples else "failed",
         stop_reason=agent.stop_reason,
-        text=agent.text,
+        result=agent.latest,
         samples=tuple(agent.samples),
         observations=tuple(action.observation for action in agent.actions.values() if action.observation),
         action_requests=tuple(action.call for action in agent.actions.values() if not action.observation),

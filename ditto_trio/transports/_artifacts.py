@@ -5,7 +5,15 @@ import uuid
 
 import anyio.lowlevel
 
-from ditto_trio.contracts import ContractError, DittoError, JsonObject, JsonValue, Reference, from_json, to_json
+from ditto_trio.contracts import (
+    ContractError,
+    DittoError,
+    JsonObject,
+    JsonValue,
+    Reference,
+    from_json,
+    to_json,
+)
 from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import ArtifactStore
 
@@ -41,7 +49,8 @@ class InMemoryArtifactStore:
         await anyio.lowlevel.checkpoint()
         if reference.uri not in self._texts:
             raise DittoError(
-                "There is no such artifact: it was deleted, or is in another store.", code="ARTIFACT_NOT_FOUND"
+                "There is no such artifact: it was deleted, or is in another store.",
+                code="ARTIFACT_NOT_FOUND",
             )
         return json.loads(self._texts[reference.uri])
 
@@ -59,7 +68,9 @@ class PayloadCodec:
     With a `store`, a value whose JSON is larger than `inline_limit_bytes` travels as a reference.
     """
 
-    def __init__(self, store: ArtifactStore | None = None, *, inline_limit_bytes: float = INLINE_LIMIT) -> None:
+    def __init__(
+        self, store: ArtifactStore | None = None, *, inline_limit_bytes: float = INLINE_LIMIT
+    ) -> None:
         self._store = store
         self._inline_limit = check_bytes("inline_limit_bytes", inline_limit_bytes, least=0)
 
@@ -73,7 +84,9 @@ class PayloadCodec:
     async def decode(self, payload: JsonObject) -> JsonValue:
         """Give the value that a payload holds or refers to, in wire shape."""
         if not is_payload(payload):
-            raise ContractError('A payload is {"kind": "inline", "value": ...} or {"kind": "reference", ...}.')
+            raise ContractError(
+                'A payload is {"kind": "inline", "value": ...} or {"kind": "reference", ...}.'
+            )
         if payload["kind"] == "inline":
             return payload["value"]
         if self._store is None:

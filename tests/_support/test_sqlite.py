@@ -8,7 +8,7 @@ import pytest
 
 from ditto_trio._support import sqlite
 from ditto_trio._support.sqlite import Database, Format
-from ditto_trio.contracts import DittoError
+from ditto_trio.contracts import ConfigError, DittoError
 from tests.support.memories import failing_with
 
 pytestmark = pytest.mark.anyio
@@ -184,3 +184,9 @@ async def test_missing_folder_and_full_disk_are_explained(path):
             await database.write(overfill)
         await database.write(add)
         assert await database.read(count) == 1
+
+
+@pytest.mark.parametrize("unset", ["", None])
+def test_path_from_an_unset_variable_is_refused(unset):
+    with pytest.raises(ConfigError, match="needs the path of a file"):
+        Database(unset, NOTES, DittoError)

@@ -4,8 +4,6 @@ The server runs in a process of its own. "cold" opens every connection; "warm" f
 """
 
 import statistics
-import subprocess
-import sys
 import time
 
 import anyio
@@ -14,18 +12,14 @@ from ditto_trio.config import load_config
 from ditto_trio.contracts import Message
 from ditto_trio.runtime import Runtime
 from ditto_trio.workers import infer
-from tests.support.model_server import Reply, openai_reply, provider_env, serve
+from tests.support.model_server import Reply, openai_reply, provider_env, serve_in_a_process
 
 CALLS, DELAY, ROUNDS = 200, 0.1, 5
 
 
-async def run_server():
+def answer(request):
     events = "".join(openai_reply("Hello", " there", ".").pieces)
-    async with serve(
-        lambda request: Reply([DELAY, events] if b"slow" in request.body else [events])
-    ) as server:
-        print(server.origin, flush=True)
-        await anyio.to_thread.run_sync(sys.stdin.read)
+    return Reply([DELAY, events] if b"slow" in request.body else [events])
 
 
 async def measure(origin):
@@ -52,9 +46,7 @@ async def measure(origin):
 
 
 def main():
-    command = [sys.executable, "-m", __spec__.name, "serve"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        origin = server.stdout.readline().strip()
+    with serve_in_a_process(answer) as origin:
         for backend in ("trio", "asyncio"):
             rounds = [anyio.run(measure, origin, backend=backend) for _ in range(ROUNDS)]
             cold, warm, cpu = map(statistics.median, zip(*rounds, strict=True))
@@ -65,4 +57,4 @@ def main():
 
 
 if __name__ == "__main__":
-    anyio.run(run_server) if sys.argv[1:] == ["serve"] else main()
+    main()

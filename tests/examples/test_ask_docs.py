@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import sys
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from tests.support.docs import ROOT
 from tests.support.model_server import API_KEY, HANG, json_reply, openai_reply, serve
 
 pytestmark = pytest.mark.anyio
+one_backend = pytest.mark.parametrize("anyio_backend", ["trio"])
 
 QUESTION = "What happens to running steps when one fails?"
 GUIDE = """\
@@ -30,6 +32,7 @@ Crème brûlée is served at noon.
 ANSWER = """\
 [1] guide.md
 ## Failure
+
 If a step fails, the steps that are running finish.
 
 No other step starts.
@@ -86,6 +89,7 @@ async def test_best_passage_comes_first_and_files_that_cannot_be_read_are_named(
     (folder / "outside.md").symlink_to(private)
     (folder / "dangling.md").symlink_to("nothing")
     (folder / "latin.txt").write_bytes("café".encode("latin-1"))
+    (folder / "binary.txt").write_bytes(b"\0\1step")
     os.mkfifo(folder / "pipe.md")
     (folder / "empty.md").touch()
 
@@ -94,20 +98,41 @@ async def test_best_passage_comes_first_and_files_that_cannot_be_read_are_named(
     assert (result.code, result.out.startswith(ANSWER), QUESTION in result.out) == (0, True, False)
     assert "] deep/other.rst\nA step is a node." in result.out
     *skipped, advice = result.err.splitlines()
-    assert [line.split("'")[1] for line in skipped] == ["dangling.md", "latin.txt", "outside.md", "pipe.md"]
+    named = [line.split("'")[1] for line in skipped]
+    assert named == ["binary.txt", "dangling.md", "latin.txt", "outside.md", "pipe.md"]
     assert "DITTO_WORKER_INFER_MODEL" in advice
 
 
+@one_backend
 async def test_file_from_windows_and_one_long_line_give_clean_passages_within_the_budget(ask, tmp_path):
     (tmp_path / "GUIDE.MD").write_text(GUIDE, encoding="utf-8-sig", newline="\r\n")
     (tmp_path / "long.txt").write_text("x" * 100_000 + " otters float" * 10_000 + " otters juggle")
     result = await ask(tmp_path, "guide creme juggling otters")
-    assert "] GUIDE.MD\n# Guide\nWhat this is, and what happens to it when you install it.\n\n" in result.out
-    assert "] GUIDE.MD\n## Café\nCrème brûlée is served at noon.\n\n" in result.out
+    assert (
+        "] GUIDE.MD\n# Guide\n\nWhat this is, and what happens to it when you install it.\n\n" in result.out
+    )
+    assert "] GUIDE.MD\n## Café\n\nCrème brûlée is served at noon.\n\n" in result.out
     assert "otters float otters juggle\n\n" in result.out
     assert len(result.out) < 4 * 800 + 100
 
 
+@one_backend
+async def test_sections_start_at_headings_of_either_kind_and_not_at_comments_in_code(ask, tmp_path):
+    code = "## Setup\n\n```sh\n# fetch the otters\nmake\n```"
+    (tmp_path / "a.md").write_text(f"# Title\n\n{code}\n\n## Other\n\nHerons.\n")
+    (tmp_path / "b.rst").write_text("Birds\n=====\n\nHerons.\n\nRivers\n------\n\nOtters float.\n")
+    (tmp_path / "c.txt").write_text("# otters\n# are\n# only\n# here\n")
+    (tmp_path / "otters.txt").write_text("Found by name.")
+    passages = re.split(r"\[\d\] ", (await ask(tmp_path, "otters")).out)[1:]
+    assert sorted(map(str.strip, passages)) == [
+        f"a.md\n# Title\n\n{code}",
+        "b.rst\nRivers\n------\n\nOtters float.",
+        "c.txt\n# otters\n# are\n# only",
+        "otters.txt\nFound by name.",
+    ]
+
+
+@one_backend
 async def test_two_thousand_files_show_progress(ask, folder):
     for number in range(1999):
         (folder / f"note-{number}.txt").write_text(f"Note {number} is about herons.\n\n" * 5)
@@ -126,6 +151,7 @@ async def test_ctrl_c_stops_the_reading(ask, tmp_path):
     assert "Read 5001" not in result.err
 
 
+@one_backend
 async def test_empty_or_missing_folder_is_an_error(ask, tmp_path):
     empty, missing = await ask(tmp_path), await ask(tmp_path / "missing")
     assert (empty.code, missing.code) == (1, 2)
@@ -133,6 +159,7 @@ async def test_empty_or_missing_folder_is_an_error(ask, tmp_path):
     assert "missing is not a folder" in missing.err
 
 
+@one_backend
 async def test_no_match_says_so_and_asks_no_model(ask, folder):
     async with serve(openai_reply("Made up.")) as server:
         result = await ask(folder, 'zebra* "(', env=server.env())
@@ -160,7 +187,7 @@ async def test_ctrl_c_stops_the_model_mid_answer(ask, folder):
     assert (result.code, result.err.strip()) == (130, "Stopped.")
 
 
-@pytest.mark.parametrize("anyio_backend", ["trio"])
+@one_backend
 async def test_models_refusal_is_one_line_after_the_passages(ask, folder):
     async with serve(json_reply({"error": {"message": "Wrong key."}}, status=401)) as server:
         result = await ask(folder, env=server.env())

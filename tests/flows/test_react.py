@@ -58,6 +58,7 @@ async def test_the_model_sees_its_tools_results_and_answers():
     )
     assert (result.status, result.stop_reason, result.text) == ("completed", "completed", "Done")
     assert result.unwrap() is result.samples[1]
+    assert result.result == history.messages[-1]
     assert [observation.message.content for observation in result.observations] == ["A", "B"]
     assert (result.action_requests, result.usage) == ((), Usage(total_tokens=14))
     assert contents(history) == ["Go", "Let me see.", "A", "B", "Done"]
@@ -231,7 +232,7 @@ async def test_each_reply_is_capped_at_the_tokens_that_are_left(limit, reason, c
 
 async def test_unknown_usage_is_not_counted_as_zero():
     result, history, _ = await react(echoes("a"), max_total_tokens=100)
-    assert (result.stop_reason, result.error.code, result.usage) == ("error", "USAGE_UNKNOWN", None)
+    assert (result.stop_reason, result.error.code, result.usage) == ("error", "USAGE_UNAVAILABLE", None)
     assert statuses(history) == {"a": "not_started"}
 
 

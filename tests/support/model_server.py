@@ -10,7 +10,8 @@ not) from the `Request` to one. It runs in the test's own event loop.
 
 import inspect
 import json
-from contextlib import asynccontextmanager, suppress
+import multiprocessing
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 
 import anyio
@@ -213,3 +214,24 @@ async def serve(*replies, tls=None):
         if len(errors.exceptions) == 1:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         raise
+
+
+@contextmanager
+def serve_in_a_process(answer):
+    """Give the origin of a server that takes none of this process's CPU. `answer` is a top-level function."""
+    processes = multiprocessing.get_context("spawn")
+    ours, theirs = processes.Pipe()
+    process = processes.Process(target=anyio.run, args=(_serve_until_closed, answer, theirs))
+    process.start()
+    theirs.close()
+    try:
+        with ours:
+            yield ours.recv()
+    finally:
+        process.join()
+
+
+async def _serve_until_closed(answer, pipe):
+    async with serve(answer) as server:
+        pipe.send(server.origin)
+        await anyio.wait_readable(pipe.fileno())

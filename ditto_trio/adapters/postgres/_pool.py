@@ -10,7 +10,8 @@ import psycopg
 
 from ditto_trio._support.interruptible import Gate, run_interruptibly
 from ditto_trio._support.waiting import run_despite_cancel
-from ditto_trio.contracts import ConfigError, DittoError
+from ditto_trio.config._rules import whole
+from ditto_trio.contracts import DittoError
 
 from . import _link
 from ._link import Link, Unreachable, parse_dsn
@@ -48,8 +49,7 @@ class Pool:
     """
 
     def __init__(self, dsn: str, format: Format, error: type[DittoError], *, max_connections: int) -> None:
-        if type(max_connections) is not int or max_connections < 1:
-            raise ConfigError(f"max_connections= must be a whole number from 1 up, not {max_connections!r}.")
+        whole(1).check("max_connections", max_connections)
         self._settings = parse_dsn(dsn)
         self._format = format
         self._error = error

@@ -19,6 +19,9 @@ class RedisArtifactStore(RedisStore):
     An artifact expires `ttl` seconds after it was put. `timeout` bounds connecting and each command.
     """
 
+    # An artifact whose reference never came back is as good as absent.
+    _IN_DOUBT = "STORE_UNAVAILABLE"
+
     def __init__(
         self, url: str, *, ttl: float = 3600, key_prefix: str = "ditto:artifact:", timeout: float = 5
     ) -> None:

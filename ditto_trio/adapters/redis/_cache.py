@@ -39,6 +39,8 @@ _DROP = _HELPERS + "return drop(KEYS[1])"
 
 # KEYS: the entry, then its indexes. ARGV: the format, the value and the lifetime.
 _WRITE = f"""{_HELPERS}
+-- A full server refuses only a script's first write, and never a deletion.
+redis.call('HSETNX', KEYS[1], 'format', ARGV[1])
 drop(KEYS[1])
 local indexes = {{}}
 for place = 2, #KEYS do indexes[place - 1] = KEYS[place] end

@@ -34,6 +34,9 @@ class RedisContextStore(RedisStore):
     `timeout` bounds connecting and each command.
     """
 
+    _ERROR = ContextError
+    _UNAVAILABLE = "STATE_STORE_UNAVAILABLE"
+
     def __init__(
         self,
         url: str,
@@ -73,6 +76,3 @@ class RedisContextStore(RedisStore):
         if not await self._write(b"EVAL", _COMPARE_AND_SET, 1, self._prefix + scope_key(scope), *args):
             raise conflict()
         return stored
-
-    def _unavailable(self, message: str) -> ContextError:
-        return ContextError(message, code="STATE_STORE_UNAVAILABLE")

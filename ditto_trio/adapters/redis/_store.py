@@ -33,6 +33,10 @@ _MOST_ABANDONED = 10_000
 class RedisStore:
     """The connection behind a store. Open it with `async with`; any task may then use it."""
 
+    _ERROR = DittoError
+    _UNAVAILABLE = "STORE_UNAVAILABLE"
+    _IN_DOUBT = "OUTCOME_UNKNOWN"
+
     def __init__(self, url: str, key_prefix: str, timeout: float) -> None:
         SECONDS.check("timeout", timeout)
         self._address = _address_of(url)
@@ -66,18 +70,17 @@ class RedisStore:
             await group.__aexit__(None, None, None)
 
     def _unavailable(self, message: str) -> DittoError:
-        return DittoError(message, code="STORE_UNAVAILABLE")
+        return self._ERROR(message, code=self._UNAVAILABLE)
 
     async def _read(self, command: bytes, *args: str | bytes | int) -> Any:
-        return await self._exchange(await self._connect(), command, args, if_lost="")
+        return await self._exchange(await self._connect(), command, args, writes=False)
 
     async def _write(self, command: bytes, *args: str | bytes | int) -> Any:
         """Run a command that changes data. Once it is sent, a cancellation waits for its outcome."""
         link, replies = await self._connect(), []
 
         async def exchange() -> None:
-            if_lost = " The write may or may not have been made."
-            replies.append(await self._exchange(link, command, args, if_lost=if_lost))
+            replies.append(await self._exchange(link, command, args, writes=True))
 
         await run_despite_cancel(exchange)
         return replies[0]
@@ -100,7 +103,7 @@ class RedisStore:
         return link
 
     async def _exchange(
-        self, link: "_Link", command: bytes, args: tuple[str | bytes | int, ...], *, if_lost: str
+        self, link: "_Link", command: bytes, args: tuple[str | bytes | int, ...], *, writes: bool
     ) -> Any:
         try:
             with anyio.fail_after(self._timeout):
@@ -108,11 +111,16 @@ class RedisStore:
         except anyio.get_cancelled_exc_class():
             link.abandoned += 1
             raise
-        except exceptions.ResponseError as error:
-            raise self._unavailable(f"Redis at {self._address} failed: {_reason(error)}.") from None
         except Exception as error:
-            link.close()
-            raise self._unavailable(f"Redis at {self._address} failed: {_reason(error)}.{if_lost}") from None
+            refused = isinstance(error, exceptions.ResponseError | exceptions.BusyLoadingError)
+            # After a failover the old primary is read-only, and a new connection reaches the new one.
+            if not refused or isinstance(error, exceptions.ReadOnlyError):
+                link.close()
+            message = f"Redis at {self._address} failed: {_reason(error)}."
+            if writes and not refused:
+                message += " The write may or may not have been made. Read before you repeat it."
+                raise self._ERROR(message, code=self._IN_DOUBT) from None
+            raise self._unavailable(message) from None
         link.abandoned = 0
         return reply
 
@@ -207,6 +215,8 @@ def _reason(error: BaseException | None) -> str:
         return "it refused the user or the password in the URL, or the user may not do this"
     if isinstance(error, exceptions.BusyLoadingError):
         return "it is still loading its data"
+    if isinstance(error, exceptions.ReadOnlyError):
+        return "it is a read-only replica"
     if isinstance(error, exceptions.ResponseError):
         code = re.match(r"[A-Z]{3,}\b", str(error))
         return f"it refused the command ({code[0] if code else type(error).__name__})"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ditto_trio.config._sections import Generation
 from ditto_trio.contracts import ContractError
 
-from ._contracts import GenerationConfig, ModelConfig, SampleInput
+from ._contracts import GenerationConfig, SampleInput
 
 _TARGET_NEEDS = {"tool": (), "mcp": ("server", "tool_name"), "node": ("node",)}
 
@@ -32,11 +32,6 @@ def check_generation(generation: GenerationConfig) -> None:
             assert not isinstance(rule, type)
             accepted = rule.accepts(list(value) if name == "stop" else value)
             require(accepted, f"generation.{key} must be {rule.expects}")
-
-
-def check_model(model: ModelConfig) -> None:
-    """Refuse a blank name."""
-    require(model.model is None or model.model.strip(), "model.model must not be blank")
 
 
 def check_sample(request: SampleInput) -> None:

@@ -2,10 +2,10 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from ditto_trio.contracts import ContractError, JsonValue, Usage, from_json, to_json
+from ditto_trio.contracts import ContractError, JsonObject, JsonValue, Usage, from_json, to_json
 from ditto_trio.contracts._schema import schema_validator
 
 from ._budget import TokenBudget
@@ -23,6 +23,7 @@ from ._text import parse_answer
 from ._usage import cost_nothing
 
 _SETTINGS = tuple(GenerationConfig.__annotations__)
+_DELTAS = ("text_delta", "reasoning_delta")
 
 
 def invalid_output(problem: str) -> InferError:
@@ -45,14 +46,14 @@ def merge_generation(*layers: object) -> GenerationConfig:
 class Model:
     """Makes a node's calls. `usages` has an entry for each call that may have used tokens."""
 
-    def __init__(self, provider: ModelProvider, choice: ModelConfig, metadata: JsonValue) -> None:
+    def __init__(self, provider: ModelProvider, choice: ModelConfig, metadata: JsonObject | None) -> None:
         self.provider_name = choice.provider
         self.name = choice.model
         self.usages: list[Usage | None] = []
         self._provider = provider
         self._choice = choice
         self._metadata = metadata
-        self._invoke: Callable[..., JsonValue] = self._ask_provider
+        self._invoke: Callable[[SampleInput, Report], Awaitable[SampleOutput]] = self._ask_provider
 
     def limit(self, budget: TokenBudget) -> None:
         """Pay for every later call out of `budget` too."""
@@ -61,20 +62,15 @@ class Model:
     async def call(self, request: SampleInput, report: Report) -> SampleOutput:
         """Make one call. An answer to `output_schema` is not yet read."""
         check_sample(request)
-        output: SampleOutput = await self._invoke(
-            replace(request, model=self._choice, metadata=self._metadata), report
-        )
+        output = await self._invoke(replace(request, model=self._choice, metadata=self._metadata), report)
         return _checked(output, request)
 
     async def _ask_provider(self, request: SampleInput, report: Report) -> SampleOutput:
         streamed = False
 
-        async def pass_on(delta: JsonValue) -> None:
+        async def pass_on(delta: JsonObject) -> None:
             nonlocal streamed
-            if (
-                delta.get("type") not in ("text_delta", "reasoning_delta")
-                or type(delta.get("delta")) is not str
-            ):
+            if delta.get("type") not in _DELTAS or type(delta.get("delta")) is not str:
                 raise invalid_output("the provider reported something other than a text or reasoning delta.")
             streamed = streamed or delta["type"] == "text_delta"
             await report(delta)
@@ -144,7 +140,7 @@ def answer_reader(schema: JsonValue) -> Callable[[SampleOutput], SampleOutput]:
     """Give a function that fills in a reply's `value`. A wrong schema raises now, before any call."""
     if not isinstance(schema, dict):
         return lambda output: output
-    validate = _validator(json.dumps(schema))
+    validate = validator_of(schema)
 
     def read(output: SampleOutput) -> SampleOutput:
         if output.action_requests:
@@ -157,6 +153,11 @@ def answer_reader(schema: JsonValue) -> Callable[[SampleOutput], SampleOutput]:
         return replace(output, value=value)
 
     return read
+
+
+def validator_of(schema: JsonObject) -> Callable[[JsonValue], None]:
+    """Give a schema's validator. They are slow to build, and the same few come again and again."""
+    return _validator(json.dumps(schema))
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,7 +5,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
@@ -16,7 +16,7 @@ from ditto_trio.runtime import WorkerContext, WorkerDefinition, define_worker
 
 from . import _cache, _judging, _strategies
 from ._budget import TokenBudget
-from ._checks import check_generation, check_model, require
+from ._checks import check_generation, require
 from ._contracts import (
     SAMPLE,
     GenerationConfig,
@@ -96,24 +96,14 @@ def create_infer_worker(
     )
 
 
-class _Replica:
-    def __init__(
-        self,
-        http: HttpClient,
-        cache: _cache.CacheStore,
-        default_provider: str | None,
-        generation: GenerationConfig | None,
-        timeout: float | None,
-        budget: TokenBudget | None,
-        strategies: Mapping[str, _strategies.StrategyFunction],
-    ) -> None:
-        self.http = http
-        self.cache = cache
-        self.default_provider = default_provider
-        self.generation = generation
-        self.timeout = timeout
-        self.budget = budget
-        self.strategies = strategies
+class _Replica(NamedTuple):
+    http: HttpClient
+    cache: _cache.CacheStore
+    default_provider: str | None
+    generation: GenerationConfig | None
+    timeout: float | None
+    budget: TokenBudget | None
+    strategies: Mapping[str, _strategies.StrategyFunction]
 
 
 def _handler(
@@ -126,9 +116,7 @@ def _handler(
             timeout = call.timeout(input)
             with anyio.move_on_after(timeout):
                 return NodeResult(node=node.name, status="success", output=await run(call, input))
-            advice = (
-                "Raise the worker's timeout= or runtime.timeoutMs, or a trajectory's constraints.timeout."
-            )
+            advice = "Raise the worker's timeout=, runtime.timeoutMs or a trajectory's constraints.timeout."
             error = ErrorInfo(code="TIMEOUT", message=f"It did not finish in {timeout:g} s. {advice}")
         except Exception as failure:
             error = _describe(failure, node)
@@ -188,12 +176,9 @@ class _Call:
 
     async def reason(self, input: TrajectoryInput) -> TrajectoryOutput:
         defaults, asked = self.config.infer, input.constraints or Constraints()
-        max_steps = defaults.constraints.max_steps if asked.max_steps is None else asked.max_steps
-        tokens = (
-            defaults.constraints.max_total_tokens
-            if asked.max_total_tokens is None
-            else asked.max_total_tokens
-        )
+        limits = defaults.constraints
+        max_steps = limits.max_steps if asked.max_steps is None else asked.max_steps
+        tokens = limits.max_total_tokens if asked.max_total_tokens is None else asked.max_total_tokens
         require(input.messages, "messages must not be empty")
         require(max_steps >= 1 and tokens >= 1, "constraints.maxSteps and .maxTotalTokens must be at least 1")
         strategy = self._strategy(input)
@@ -228,7 +213,7 @@ class _Call:
 
     def _model(self, input: SampleInput | TrajectoryInput | ReflectInput | DeliberateInput) -> Model:
         asked, default, services = input.model or ModelConfig(), self.config.model, self.ctx.services
-        check_model(asked)
+        require(asked.model is None or asked.model.strip(), "model.model must not be blank")
         name = self._provider_name(
             asked.provider or self.replica.default_provider or (default and default.provider)
         )

@@ -158,8 +158,19 @@ _Items: TypeAlias = NodeResult[tuple[MemoryItem, ...]]
 _Results: TypeAlias = NodeResult[tuple[MemorySearchResult, ...]]
 
 GET = NodeType("MEMORY.GET", GetInput, _Items, idempotent=True, decodes_input=True)
+"""Get memories by id or by key."""
+
 QUERY = NodeType("MEMORY.QUERY", QueryInput, NodeResult[QueryOutput], idempotent=True, decodes_input=True)
+"""List one page of the memories that match a filter."""
+
 SEARCH = NodeType("MEMORY.SEARCH", SearchInput, _Results, idempotent=True, decodes_input=True)
+"""Find the memories that best match a query."""
+
 WRITE = NodeType("MEMORY.WRITE", WriteInput, _Items, decodes_input=True)
+"""Store new memories, all or none."""
+
 UPDATE = NodeType("MEMORY.UPDATE", UpdateInput, _Items, decodes_input=True)
+"""Change memories that exist, all or none."""
+
 DELETE = NodeType("MEMORY.DELETE", DeleteInput, NodeResult[DeleteOutput], decodes_input=True)
+"""Remove memories."""

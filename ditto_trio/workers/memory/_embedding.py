@@ -5,8 +5,7 @@ from array import array
 from collections.abc import Sequence
 from typing import TypeAlias
 
-import anyio
-
+from ditto_trio._support.embedding import embed_in_batches
 from ditto_trio.contracts import Embedder
 
 from ._contracts import MemoryStoreError
@@ -18,15 +17,9 @@ BATCH_SIZE = 64
 
 async def embed_all(embed: Embedder, texts: Sequence[str]) -> list[Vector]:
     """Give a vector of length 1 for each text, so that a dot product is the cosine similarity."""
-    vectors: list[Vector] = []
-    for start in range(0, len(texts), BATCH_SIZE):
-        # Embedding services refuse empty text.
-        batch = [text if text.strip() else "(empty)" for text in texts[start : start + BATCH_SIZE]]
-        await anyio.lowlevel.checkpoint()
-        vectors += _normalise(await embed(batch), len(batch))
-    if len({len(vector) for vector in vectors}) > 1:
-        raise _invalid("vectors of different sizes")
-    return vectors
+    # Embedding services refuse empty text.
+    texts = [text if text.strip() else "(empty)" for text in texts]
+    return await embed_in_batches(embed, texts, BATCH_SIZE, _unit)
 
 
 def require_same_model(stored: tuple[str, int], model: str, dimensions: int | None) -> None:
@@ -40,22 +33,6 @@ def require_same_model(stored: tuple[str, int], model: str, dimensions: int | No
         )
 
 
-def _normalise(output: Sequence[Sequence[float]], count: int) -> list[Vector]:
-    try:
-        vectors = [array("d", numbers) for numbers in output]
-    except (TypeError, ValueError, OverflowError):
-        raise _invalid("something other than lists of numbers") from None
-    if len(vectors) != count:
-        raise _invalid(f"{len(vectors)} vectors for {count} texts")
-    units = []
-    for vector in vectors:
-        length = math.hypot(*vector) or 1.0
-        if not vector or not math.isfinite(length):
-            raise _invalid("a vector that is empty or not finite")
-        units.append(array("f", [number / length for number in vector]))
-    return units
-
-
-def _invalid(what: str) -> MemoryStoreError:
-    message = f"embed= gave {what}. It must give one vector for each text, all of one size."
-    return MemoryStoreError(message, code="INVALID_EMBEDDING")
+def _unit(vector: list[float]) -> Vector:
+    length = math.hypot(*vector) or 1.0
+    return array("f", [number / length for number in vector])

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from ditto_trio.config._rules import whole
 from ditto_trio.contracts import (
     ABSENT,
     ConfigError,
@@ -43,7 +44,7 @@ from ._contracts import (
 InputT = TypeVar("InputT")
 OutputT = TypeVar("OutputT")
 
-MAX_LIMIT = 10_000
+_LIMIT = whole(1, 10_000)
 
 logger = logging.getLogger("ditto_trio.memory")
 
@@ -69,8 +70,8 @@ def create_memory_worker(
     if search is not None and not callable(search):
         raise ConfigError("search= needs an async function of (input, ctx).")
     for name, limit in (("query_limit", query_limit), ("search_limit", search_limit)):
-        if limit is not None and not (type(limit) is int and 1 <= limit <= MAX_LIMIT):
-            raise ConfigError(f"{name}= must be a whole number from 1 to {MAX_LIMIT}, not {limit!r}.")
+        if limit is not None:
+            _LIMIT.check(name, limit)
 
     nodes = _Nodes(store, search, query_limit, search_limit)
     return define_worker(
@@ -197,8 +198,8 @@ class _Nodes:
 
 
 def _limit(requested: int | None, default: int) -> int:
-    if requested is not None and not 1 <= requested <= MAX_LIMIT:
-        raise ContractError(f"limit must be from 1 to {MAX_LIMIT}, not {requested}.")
+    if requested is not None and not _LIMIT.accepts(requested):
+        raise ContractError(f"limit must be {_LIMIT.expects}, not {requested}.")
     return requested or default
 
 

@@ -1,17 +1,15 @@
 """Embedders: any function in checked batches, and an OpenAI-compatible endpoint."""
 
 import json
-import math
-from array import array
 from collections.abc import Sequence
 from typing import Any, Self
 
 import anyio
-import anyio.lowlevel
 
+from ditto_trio._support.embedding import embed_in_batches, invalid_embedding
 from ditto_trio._support.http import HttpClient, HttpError
 from ditto_trio.config import RuntimeConfig, SandboxPolicy
-from ditto_trio.config._rules import SECONDS, TEXT
+from ditto_trio.config._rules import SECONDS, TEXT, whole
 from ditto_trio.contracts import ContractError, Embedder
 from ditto_trio.contracts._json import dump_json
 from ditto_trio.sandbox import Sandbox
@@ -26,39 +24,12 @@ def create_batched_embedder(embed: Embedder, *, batch_size: int = 64) -> Embedde
     """Give an embedder that passes `embed` at most `batch_size` texts at a time, and checks its vectors."""
     LIMIT_RULE.check("batch_size", batch_size)
 
-    async def embed_in_batches(texts: Sequence[str]) -> list[list[float]]:
+    async def batched(texts: Sequence[str]) -> list[list[float]]:
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise ContractError("An embedder takes a list of strings. For one text, pass [text].")
-        vectors: list[list[float]] = []
-        for start in range(0, len(texts), batch_size):
-            await anyio.lowlevel.checkpoint()
-            batch = list(texts[start : start + batch_size])
-            vectors += check_vectors(await embed(batch), len(batch))
-            if len(vectors[-1]) != len(vectors[0]):
-                raise _invalid("vectors of different sizes")
-        return vectors
+        return await embed_in_batches(embed, texts, batch_size, list)
 
-    return embed_in_batches
-
-
-def check_vectors(output: Any, count: int) -> list[list[float]]:
-    """Give `count` vectors of one size as lists of finite floats. Arrays are welcome."""
-    try:
-        vectors = [array("d", list(numbers)).tolist() for numbers in output]
-    except (TypeError, OverflowError):
-        raise _invalid("something other than lists of numbers") from None
-    if len(vectors) != count:
-        raise _invalid(f"{len(vectors)} vectors for {count} texts")
-    if not all(vector and all(map(math.isfinite, vector)) for vector in vectors):
-        raise _invalid("a vector that is empty or not finite")
-    if len(set(map(len, vectors))) > 1:
-        raise _invalid("vectors of different sizes")
-    return vectors
-
-
-def _invalid(what: str) -> RetrievalError:
-    message = f"Expected one vector for each text, all of one size, and got {what}."
-    return RetrievalError(message, code="RETRIEVAL_INVALID_EMBEDDING")
+    return batched
 
 
 class OpenAIEmbedder:
@@ -81,6 +52,7 @@ class OpenAIEmbedder:
         config: RuntimeConfig | None = None,
     ) -> None:
         config = config or RuntimeConfig()
+        TEXT.check("base_url", base_url)
         TEXT.check("model", model)
         self._timeout = config.timeout if timeout is None else timeout
         SECONDS.check("timeout", self._timeout)
@@ -89,6 +61,7 @@ class OpenAIEmbedder:
         self._sandbox = Sandbox(config.workspace, sandbox or config.sandbox)
         self._fields: dict[str, object] = {"model": model, "encoding_format": "float"}
         if dimensions is not None:
+            whole(1).check("dimensions", dimensions)
             self._fields["dimensions"] = dimensions
         self._headers = {"content-type": "application/json"}
         if api_key:
@@ -140,7 +113,7 @@ def _vectors_in(reply: bytes) -> list[Any]:
         vectors = {entry.get("index", place): entry["embedding"] for place, entry in enumerate(entries)}
         return [vectors[index] for index in range(len(entries))]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise _invalid("a reply that is not a numbered list of embeddings") from None
+        raise invalid_embedding("a reply that is not a numbered list of embeddings") from None
 
 
 def _unavailable(message: str) -> RetrievalError:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import anyio
 
+from ditto_trio._support.embedding import check_vectors
 from ditto_trio._support.fusion import reciprocal_rank_fusion
 from ditto_trio.config._rules import whole
 from ditto_trio.contracts import ConfigError, ContractError, Embedder
@@ -22,7 +23,6 @@ from ._contracts import (
     bad_output,
     checked,
 )
-from ._embeddings import check_vectors
 
 
 def create_keyword_provider(

@@ -8,9 +8,10 @@ import pytest
 
 from ditto_trio.adapters.redis import RedisArtifactStore, RedisCacheStore, RedisContextStore
 from ditto_trio.contracts import ConfigError, DittoError
+from ditto_trio.runtime import Graph, Retry, RunRecord, Runtime
 from ditto_trio.testing._conformance import cancel_after
-from ditto_trio.workers.context import ContextScope
-from ditto_trio.workers.infer import CacheKey
+from ditto_trio.workers.context import UPDATE, ContextScope, create_context_worker
+from ditto_trio.workers.infer import CacheKey, CacheSelector
 from tests.support.contexts import context_of, ids, refused
 from tests.support.programs import free_port, require_program
 from tests.support.redis import RedisServer
@@ -60,7 +61,7 @@ async def test_a_stalled_server_times_out_and_a_lost_write_says_that_it_is_in_do
     async with RedisContextStore(server.url, timeout=60) as store:
         with server.stalled(), monkeypatch.context() as patch:
             patch.setattr(store, "_timeout", 0.1)  # only while no answer can come, so that load does no harm
-            with refused("STATE_STORE_UNAVAILABLE", "in time. The write may or may not"):
+            with refused("OUTCOME_UNKNOWN", "in time. The write may or may not"):
                 await store.compare_and_set(ContextScope(turn_id="lost"), None, context_of())
             with refused("STATE_STORE_UNAVAILABLE", "Could not connect.*in time"):
                 await store.get(scope)
@@ -141,11 +142,54 @@ async def test_the_connection_outlives_a_cancelled_body_and_then_closes(server):
 
 
 async def test_a_full_server_refuses_a_write_and_still_reads(server):
-    async with RedisContextStore(server.url) as store:
+    key = CacheKey(scope="s", key="k")
+    async with RedisContextStore(server.url) as store, RedisCacheStore(server.url) as cache:
+        await cache.write(key, "old", ttl=None, tags=())
         server.run("CONFIG", "SET", "maxmemory", "1")
         with refused("STATE_STORE_UNAVAILABLE", "OOM"):
             await store.compare_and_set(scope, None, context_of())
         assert await store.get(scope) is None
+        for written in (key, CacheKey(scope="s", key="new")):
+            with pytest.raises(DittoError, match="OOM"):
+                await cache.write(written, "new", ttl=None, tags=())
+        assert (await cache.lookup(key)).value == "old"
+        assert await cache.invalidate(CacheSelector(type="key", key=key)) == 1
+
+
+async def test_a_primary_that_became_a_replica_is_left_for_a_new_connection(server, tmp_path):
+    (tmp_path / "primary").mkdir()
+    with RedisServer(tmp_path / "primary") as primary:
+        async with RedisContextStore(server.url) as store:
+            first = store._link
+            server.run("REPLICAOF", "127.0.0.1", str(primary.port))
+            with refused("STATE_STORE_UNAVAILABLE", "read-only replica"):
+                await store.compare_and_set(scope, None, context_of())
+            server.run("REPLICAOF", "NO", "ONE")
+            await store.compare_and_set(scope, None, context_of())
+            assert store._link is not first
+
+
+async def test_a_step_whose_write_is_in_doubt_is_unknown_and_not_retried(server, monkeypatch):
+    graph = Graph("add").node("add", UPDATE, [], lambda input, _: input, retry=Retry(attempts=3, backoff=0))
+    async with (
+        RedisContextStore(server.url, timeout=60) as store,
+        Runtime(workers=[create_context_worker(store=store)]) as runtime,
+    ):
+        await store.compare_and_set(scope, None, context_of())
+        write = store.compare_and_set
+
+        async def write_unheard(*args):
+            with server.stalled(), monkeypatch.context() as patch:
+                patch.setattr(store, "_timeout", 0.1)
+                await write(*args)
+
+        monkeypatch.setattr(store, "compare_and_set", write_unheard)
+        record = RunRecord()
+        with refused("OUTCOME_UNKNOWN"):
+            await runtime.run(
+                graph, {"scope": scope, "add": [{"role": "user", "content": "Hi"}]}, record=record
+            )
+    assert (record.steps["add"].status, record.steps["add"].attempts) == ("unknown", 1)
 
 
 async def test_the_password_stays_out_of_reprs_errors_and_logs(server, caplog):

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ditto_trio.config import SandboxPolicy, load_config
-from ditto_trio.contracts import ContractError, PermissionDeniedError
+from ditto_trio.contracts import ContractError, DittoError, PermissionDeniedError
 from ditto_trio.workers.retrieval import OpenAIEmbedder, RetrievalError, create_batched_embedder
 from tests.support.docs import run_page
 from tests.support.programs import free_port
@@ -71,24 +71,24 @@ async def test_nothing_is_sent_without_the_network_permission(server):
 @pytest.mark.parametrize(
     ("reply", "code", "says"),
     [
-        ((401, b"wrong key hunter2"), "BACKEND_ERROR", "401. Check api_key"),
-        ((307, b""), "BACKEND_ERROR", "307"),
-        ((429, b""), "PROVIDER_UNAVAILABLE", "429"),
-        ((200, b"huge"), "PROVIDER_UNAVAILABLE", "larger than"),
+        ((401, b"wrong key hunter2"), "RETRIEVAL_BACKEND_ERROR", "401. Check api_key"),
+        ((307, b""), "RETRIEVAL_BACKEND_ERROR", "307"),
+        ((429, b""), "RETRIEVAL_PROVIDER_UNAVAILABLE", "429"),
+        ((200, b"huge"), "RETRIEVAL_PROVIDER_UNAVAILABLE", "larger than"),
         ((200, b"<html>"), "INVALID_EMBEDDING", "not a numbered list"),
         ((200, b'{"data": [{"index": 1, "embedding": [1]}]}'), "INVALID_EMBEDDING", "not a numbered list"),
         ((200, b'{"data": []}'), "INVALID_EMBEDDING", "0 vectors for 1"),
         ((200, b'{"data": [{"embedding": [NaN]}]}'), "INVALID_EMBEDDING", "not finite"),
         ((200, b'{"data": [{"embedding": "AAAA"}]}'), "INVALID_EMBEDDING", "lists of numbers"),
-        ("silence", "TIMEOUT", "0.2 s"),
+        ("silence", "RETRIEVAL_TIMEOUT", "0.2 s"),
     ],
 )
 async def test_a_bad_reply_is_a_clear_error_without_the_key(server, reply, code, says):
     server.reply = reply
     async with embedder(server.origin, timeout=0.2 if reply == "silence" else 30) as embed:
-        with pytest.raises(RetrievalError, match=says) as caught:
+        with pytest.raises(DittoError, match=says) as caught:
             await embed(["a"])
-    assert caught.value.code == f"RETRIEVAL_{code}"
+    assert caught.value.code == code
     assert "hunter2" not in str(caught.value)
     assert len(server.requests) <= 1
 
@@ -107,7 +107,7 @@ async def test_a_plain_function_is_batched_and_its_sizes_must_agree():
 
     batched = create_batched_embedder(embed, batch_size=2)
     assert await batched(["a", "b", "c"]) == [[2], [2], [1]]
-    with pytest.raises(RetrievalError, match="different sizes"):
+    with pytest.raises(DittoError, match="different sizes"):
         await batched(["a", "b", "cc"])
     with pytest.raises(ContractError, match=r"\[text\]"):
         await batched("abc")

@@ -45,13 +45,10 @@ def build(
             system += _blocks(message.content)
         elif message.role == "assistant":
             add_turn(turns, "assistant", "content", _assistant_blocks(message))
+        elif message.role == "tool":
+            add_turn(turns, "user", "content", [_result(message)])
         else:
-            add_turn(
-                turns,
-                "user",
-                "content",
-                [_result(message)] if message.role == "tool" else _blocks(message.content),
-            )
+            add_turn(turns, "user", "content", _blocks(message.content))
     tools = [
         present(name=a.name, description=a.description, input_schema=a.input_schema)
         for a in request.actions or ()

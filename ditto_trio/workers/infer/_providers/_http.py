@@ -49,9 +49,10 @@ _FAILURE_CODES = {
     "broken": "INCOMPLETE_MODEL_OUTPUT",
     "too_large": "RESPONSE_TOO_LARGE",
 }
-_PASSING_ERRORS = ("overloaded_error", "api_error", "rate_limit_error", "server_error")
+_PASSING_ERRORS = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error", "server_error")
 _WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError)
 _ANSWER_TOOL = "give_answer"
+_REDIRECT = ": a redirect, which is never followed. Correct the base URL."
 
 
 class _Refusal(InferError):
@@ -184,16 +185,9 @@ class HttpProvider:
         status, body = response.status, None
         with anyio.move_on_after(2), suppress(HttpError, ValueError):
             text = (await response.read(65536)).decode("utf-8-sig", "replace")
-            body = (
-                text
-                if response.headers.get("content-type", "").startswith("text/plain")
-                else parse_json(text)
-            )
-        reason = (
-            ": a redirect, which is never followed. Correct the base URL."
-            if status < 400
-            else self._reason(body)
-        )
+            plain = response.headers.get("content-type", "").startswith("text/plain")
+            body = text if plain else parse_json(text)
+        reason = _REDIRECT if status < 400 else self._reason(body)
         error = _Refusal(
             f"Provider {self._name} answered HTTP {status}{reason}",
             code="PROVIDER_HTTP_ERROR",
@@ -205,11 +199,10 @@ class HttpProvider:
     def _reason(self, body: JsonValue) -> str:
         """Give the vendor's own words from an error body, without the key, as the end of a sentence."""
         while body and isinstance(body, dict | list):
-            body = (
-                body[0]
-                if isinstance(body, list)
-                else body.get("error") or body.get("message") or body.get("detail")
-            )
+            if isinstance(body, list):
+                body = body[0]
+            else:
+                body = body.get("error") or body.get("message") or body.get("detail")
         if not isinstance(body, str) or not body.strip():
             return "."
         if self._config.api_key:
@@ -258,10 +251,7 @@ def _prepared(request: SampleInput, mode: str) -> SampleInput:
     if schema is None:
         return replace(request, messages=messages)
     if mode == "tool":
-        require(
-            schema.get("type") == "object",
-            "with structuredOutput: tool, the output schema must be an object's",
-        )
+        require(schema.get("type") == "object", "structuredOutput: tool needs the schema of an object")
         tool = ActionDescriptor(name=_ANSWER_TOOL, description="Give the final answer.", input_schema=schema)
         return replace(
             request, messages=messages, actions=[*(request.actions or ()), tool], output_schema=None

@@ -10,6 +10,8 @@ from .._checks import require
 from .._text import is_part, text_of
 
 _STRUCTURE = frozenset({"type", "enum", "const", "description", "title", "required", "$ref"})
+_TYPING = frozenset({"type", "enum", "const", "$ref", "anyOf", "oneOf"})
+_OPENING = frozenset({"patternProperties", "allOf"})
 
 
 class Request(NamedTuple):
@@ -93,14 +95,7 @@ def closed_schema(schema: JsonValue, *, keep: Collection[str] = (), all_required
     """
 
     def close(node: JsonValue) -> JsonValue:
-        if not isinstance(node, dict) or not node.keys() & {
-            "type",
-            "enum",
-            "const",
-            "$ref",
-            "anyOf",
-            "oneOf",
-        }:
+        if not isinstance(node, dict) or not node.keys() & _TYPING:
             raise ValueError("any value")
         if "$ref" in node and "$defs" not in node:
             return {"$ref": node["$ref"]}
@@ -113,20 +108,14 @@ def closed_schema(schema: JsonValue, *, keep: Collection[str] = (), all_required
             closed["items"] = close(node.get("items"))
         if "object" in node.get("type", ""):
             properties = node.get("properties")
-            if (
-                not properties
-                or node.get("additionalProperties")
-                or node.keys() & {"patternProperties", "allOf"}
-            ):
+            if not properties or node.get("additionalProperties") or node.keys() & _OPENING:
                 raise ValueError("an open mapping")
             closed["properties"] = {name: close(child) for name, child in properties.items()}
             closed["additionalProperties"] = False
             if all_required:
                 # In place of a field that has a default, the model can write that default.
-                if any(
-                    name not in node.get("required", ()) and "default" not in properties[name]
-                    for name in properties
-                ):
+                optional = properties.keys() - node.get("required", ())
+                if any("default" not in properties[name] for name in optional):
                     raise ValueError("an optional field")
                 closed["required"] = list(properties)
         return closed

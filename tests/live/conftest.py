@@ -1,0 +1,122 @@
+"""A real model: SmolLM2-135M-Instruct on llama.cpp. Both are set up once, in ~/.cache/ditto-trio.
+
+`llama` is the server's origin; it also serves `/v1/embeddings`. `live_config` makes it the default provider, once
+through its OpenAI endpoint and once through its Anthropic one. The model tests the protocol, not judgement.
+"""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+import pytest
+
+from ditto_trio.config import load_config
+from tests.support.model_server import provider_env
+from tests.support.programs import free_port, missing, require_program
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ditto-trio"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("live"):
+            # The first test's fixtures may have a download to wait for.
+            item.add_marker(pytest.mark.timeout(300, func_only=True))
+
+
+def find_server():
+    prefix = CACHE / "llama.cpp"
+    if found := shutil.which("llama-server") or shutil.which("llama-server", path=prefix / "bin"):
+        return found
+    if not shutil.which("micromamba"):
+        missing("neither llama-server nor micromamba, which could install it, is on PATH")
+    install = [
+        "create",
+        "-q",
+        "-y",
+        "-p",
+        prefix,
+        "--override-channels",
+        "-c",
+        "conda-forge",
+        "llama.cpp=*=cpu*",
+    ]
+    subprocess.run([require_program("micromamba"), *install], check=True, timeout=600)
+    return prefix / "bin" / "llama-server"
+
+
+def find_model():
+    target = CACHE / "smollm2-135m-instruct-q8.gguf"
+    if target.exists():
+        return target
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import hf_hub_download
+
+    from tests.live.convert import FILES, convert
+
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        try:
+            for name in FILES:
+                hf_hub_download(MODEL, name, local_dir=folder)
+        except Exception as error:
+            if (status := refusal_status(error)) is None:
+                raise
+            pytest.skip(f"NO REAL MODEL WAS TESTED: the hub refused {MODEL} with HTTP {status}")
+        convert(Path(folder), Path(folder, "model.gguf"))
+        return Path(folder, "model.gguf").replace(target)
+
+
+def refusal_status(error):
+    while error is not None:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404, 429):
+            return status
+        error = error.__cause__
+    return None
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    model, port, log = find_model(), free_port(), tmp_path_factory.mktemp("llama") / "server.log"
+    options = f"--host 127.0.0.1 --port {port} --offline --no-ui -c 8192 -np 2 -t 2 --cache-ram 512 --slots"
+    # So small a model rambles. Favour the tokens that end a turn, a JSON string's sentence, and a list.
+    options += " -l 2+5 -l 1270+3 -l 14069+3 -l 31845+3"
+    template = Path(__file__).with_name("tools.jinja")
+    command = [find_server(), "-m", model, "--chat-template-file", template, *options.split()]
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(
+            [*command, "--embeddings", "--pooling", "mean"], stdout=output, stderr=output
+        ) as server,
+    ):
+        try:
+            origin, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 120
+            while not is_ready(origin):
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
+                time.sleep(0.1)
+            yield origin
+        finally:
+            server.kill()
+
+
+def is_ready(origin):
+    try:
+        return httpx.get(f"{origin}/health", verify=False, trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+@pytest.fixture(params=["openai-compatible", "anthropic"])
+def live_config(request, llama):
+    config = load_config(env=provider_env(llama, request.param))
+    # llama.cpp's Anthropic endpoint ignores `output_config`, but does enforce a tool's schema.
+    options = {"structuredOutput": "tool"} if request.param == "anthropic" else {}
+    provider = replace(config.providers["fake"], options=options, idle_timeout=240)
+    return replace(config, providers={"fake": provider}, timeout=240)
