@@ -69,7 +69,7 @@ async def read(paths: list[str], ctx: ditto.WorkerContext) -> list[memory.Memory
 
 def split(text: str) -> Iterator[str]:
     """Cut a text into passages, each under the heading of its section."""
-    text = re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.splitlines()))
+    text = re.sub(r"\n{3,}", "\n\n", "".join(f"{line.rstrip()}\n" for line in text.splitlines()))
     marks = [(0, 0), *(match.span() for match in HEADINGS.finditer(text) if match[1]), (len(text), 0)]
     for (start, body), (end, _) in pairwise(marks):
         passages = PASSAGE.findall(text[body:end].strip()) or [""]

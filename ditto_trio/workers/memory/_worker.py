@@ -71,7 +71,7 @@ def create_memory_worker(
         raise ConfigError("search= needs an async function of (input, ctx).")
     for name, limit in (("query_limit", query_limit), ("search_limit", search_limit)):
         if limit is not None:
-            _LIMIT.check(name, limit)
+            _LIMIT.check(f"{name}=", limit)
 
     nodes = _Nodes(store, search, query_limit, search_limit)
     return define_worker(

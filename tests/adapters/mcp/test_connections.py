@@ -216,5 +216,7 @@ async def test_the_manuals_examples_run(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MCP_TOKEN", "SECRET")
     assert "http://localhost:8000/mcp" in (ROOT / "docs/mcp.md").read_text(encoding="utf-8")
-    page = await run_page("docs/mcp.md", needs={"mcp-server"}, replace={"http://localhost:8000/mcp": url})
+    servers = {"mcp-server-filesystem", "mcp-http"}
+    page = await run_page("docs/mcp.md", needs=servers, replace={"http://localhost:8000/mcp": url})
+    assert page["result"].source == "files:read_text_file"
     assert page["page"]["tools"][0]["name"] == "echo"
