@@ -11,7 +11,7 @@ import linecache
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import Context, ContextVar
 from types import FrameType
@@ -25,7 +25,7 @@ import trio
 from ._stacks import show, waiting_frames
 
 _SETTLING_TURNS = 10  # of the event loop, for tasks that are only finishing
-_DYING = 0.2  # seconds for a process that has been killed but not waited for
+_DYING = 0.5  # seconds for a process that has been killed but not waited for
 _POLITENESS = 1.0  # seconds before every task is forced
 _LAST_RESORT = 5.0  # seconds before leaked tasks that resist even that are left alone
 
@@ -42,6 +42,8 @@ class Leftovers(trio.abc.Instrument):
     def __init__(self) -> None:
         self.on_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
         self.processes: list[subprocess.Popen[Any]] = []
+        # By task. The trial drives these by hand, so a task's own chain of awaits does not lead into them.
+        self.handlers: dict[Any, Coroutine[Any, Any, Any]] = {}
         self._trio_tasks: dict[trio.lowlevel.Task, trio.CancelScope] = {}
 
     @contextmanager
@@ -79,15 +81,19 @@ class Leftovers(trio.abc.Instrument):
             return [task for task in asyncio.all_tasks() if _context_of(task).get(_owner) is self]
         return list(self._trio_tasks)
 
+    def frames_of(self, task: Any) -> list[FrameType]:
+        own = waiting_frames(task.get_coro() if self.on_asyncio else task.coro)
+        return own + waiting_frames(self.handlers.get(task))
+
     async def clear(self) -> list[str]:
         """End whatever is left, and describe it."""
         for _ in range(_SETTLING_TURNS):
             if self.tasks():
                 await anyio.lowlevel.checkpoint()
         tasks = self.tasks()
-        found = [f"The task {_name(task)!r} was left running.{show(frames_of(task))}" for task in tasks]
+        found = [f"The task {_name(task)!r} was left running.{show(self.frames_of(task))}" for task in tasks]
         for task in tasks:
-            (task if self.on_asyncio else self._trio_tasks[task]).cancel()
+            (_handle_of(task) if self.on_asyncio else self._trio_tasks[task]).cancel()
         if tasks:
             deadline = time.monotonic() + _LAST_RESORT
             await self.force(until=lambda: not self.tasks() or time.monotonic() > deadline)
@@ -97,13 +103,13 @@ class Leftovers(trio.abc.Instrument):
                 found.append(f"The child process {process.pid} ({program!s}) was left running.")
         return found
 
-    async def force(self, *, until: Callable[[], bool], first: Collection[Any] = ()) -> None:
-        """End tasks that resist cancellation: those in `first`, and after a while all the others too."""
+    async def force(self, *, until: Callable[[], bool]) -> None:
+        """End tasks that resist cancellation: those in handlers, and after a while all the others too."""
         began, tracer = time.monotonic(), sys.gettrace()
         try:
             while not until():
-                for task in list(first) if time.monotonic() < began + _POLITENESS else self.tasks():
-                    for frame in frames_of(task):
+                for task in list(self.handlers) if time.monotonic() < began + _POLITENESS else self.tasks():
+                    for frame in self.frames_of(task):
                         frame.f_trace = _leave_loop
                     sys.settrace(lambda *_: None)  # frames' own tracers run only while there is a global one
                     _interrupt(task)
@@ -112,8 +118,11 @@ class Leftovers(trio.abc.Instrument):
             sys.settrace(tracer)
 
 
-def frames_of(task: Any) -> list[FrameType]:
-    return waiting_frames(task.get_coro() if isinstance(task, asyncio.Task) else task.coro)
+def _handle_of(task: Any) -> Any:
+    """Give what cancels this asyncio task alone: in an anyio group, `task.cancel()` ends its siblings too."""
+    frame = getattr(task.get_coro(), "cr_frame", None)
+    handle = frame and frame.f_locals.get("self")
+    return handle if isinstance(handle, anyio.TaskHandle) else task
 
 
 def _name(task: Any) -> str:

@@ -9,6 +9,7 @@ Invariants:
 
 import asyncio
 import functools
+import sys
 import threading
 import types
 from collections import Counter
@@ -26,7 +27,7 @@ from ditto_trio.runtime._registry import on_new_replica
 from ditto_trio.runtime._replica import Replica
 from ditto_trio.runtime._step import StepRun
 
-from ._leftovers import Leftovers, frames_of
+from ._leftovers import Leftovers
 from ._stacks import calling_frames, place, show, waiting_frames
 
 BY_SCOPE, NATIVELY, TWICE = "by scope", "by task.cancel()", "by task.cancel() twice"
@@ -44,7 +45,7 @@ class Trial:
         self.injected_at: str | None = None  # in words
         self.leftovers = Leftovers()
         self.visits: Counter[str] = Counter()
-        self.running: dict[_Visit, Any] = {}  # with the task of each
+        self._running: list[_Visit] = []
         self._target = target
         self._way = way
         self._scope = anyio.CancelScope()
@@ -69,7 +70,7 @@ class Trial:
                     finally:
                         self._scope.cancel()
                         with anyio.CancelScope(shield=True):
-                            await self.leftovers.force(until=self._ended.is_set, first=self.running.values())
+                            await self.leftovers.force(until=self._ended.is_set)
             finally:
                 with anyio.CancelScope(shield=True):
                     self.problems += await self.leftovers.clear()
@@ -81,11 +82,14 @@ class Trial:
             self._overdue(f"The scenario was still running {stop_within:g} s after the cancellation.")
 
     def _overdue(self, problem: str) -> None:
-        waits = [f"\n{visit.step.describe()} was at{show(visit.frames())}" for visit in self.running]
+        waits = [f"\n{visit.step.describe()} was at{show(visit.frames())}" for visit in self._running]
         if not waits:
-            waits = [f"\nA task was at{show(at)}" for at in map(frames_of, self.leftovers.tasks()) if at]
+            places = map(self.leftovers.frames_of, self.leftovers.tasks())
+            waits = [f"\nA task was at{show(at)}" for at in places if at]
         self.problems.append(problem + "".join(waits[:10]))
         self._target = None
+        # Nothing can end a thread, and the failure is raised only once the scenario has ended.
+        print(f"check_cancellation: {self.problems[-1]}", file=sys.stderr)
 
     async def _play(self, scenario: Callable[[], Awaitable[object]]) -> None:
         on_new_replica.set(self._get_between)
@@ -112,11 +116,11 @@ class Trial:
         branch = current_branch.get()
         assert branch is not None and branch.step is not None
         visit = _Visit(self, branch.step)
-        self.running[visit] = self.leftovers.current_task()
+        self._running.append(visit)
         try:
             return await visit.run(handler, args)
         finally:
-            del self.running[visit]
+            self._running.remove(visit)
 
     def reach(self, point: str, kind: str, describe: Callable[[], str]) -> bool:
         """Note a point, cancel the scenario if it is the target, and say whether it was."""
@@ -164,11 +168,12 @@ class _Visit:
 
         await self._hold_at("before it starts", [])
         step.report = watched_report  # type: ignore[method-assign]
+        handlers, task = self._trial.leftovers.handlers, self._trial.leftovers.current_task()
         try:
-            self._coroutine = call()
+            self._coroutine = handlers[task] = call()
             output = await self._drive(self._coroutine)
         finally:
-            del step.report
+            del step.report, handlers[task]
             self._reach("as it ends", [])
         # A transport may give the output of a remote handler that had finished.
         if self._cancelled_at is not None and step.replica and step.replica.transport is None:

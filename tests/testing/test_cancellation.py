@@ -263,9 +263,28 @@ async def test_handler_that_never_stops_fails_the_check_and_is_ended(handler, li
     assert (len(anyio.get_running_tasks()), sys.gettrace()) == (before, tracer)
 
 
+async def test_handler_that_is_stuck_in_a_thread_is_named_before_the_thread_ends(monkeypatch):
+    written, told = [], threading.Event()
+
+    class Terminal:
+        def write(self, text):
+            written.append(text)
+            told.set()
+
+    async def work(_, ctx):
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(told.wait)
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    point = f"job/work waiting at test_cancellation.py:{line_of(work, 'run_sync')}"
+    message = await failure_of(scenario_of(work), stop_within=0.1, replay=f"{point}, by scope")
+    assert "run_sync(told.wait)" in message
+    assert "run_sync(told.wait)" in written[0]
+
+
 def test_spinning_handler_fails_under_a_virtual_clock_too():
     async def main():
-        return await failure_of(scenario_of(retry_for_ever), stop_within=1)
+        return await failure_of(scenario_of(retry_for_ever), stop_within=0.3)
 
     assert "still running" in trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
 
@@ -396,7 +415,7 @@ async def test_shield_in_the_scenarios_own_task_is_caught_by_native_cancellation
 
     async def close_after_two():
         async with Runtime(workers=[define_worker("T", nodes={"T.WORK": work})]) as runtime:
-            task = asyncio.ensure_future(runtime.invoke("T.WORK", None))
+            task = asyncio.gather(runtime.invoke("T.WORK", None), return_exceptions=True)
             try:
                 await asyncio.wait([task])
             finally:
