@@ -101,3 +101,23 @@ async def run_interruptibly(
     if errors:
         raise errors[0]
     return results[0]
+
+
+async def run_to_its_end(work: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
+    """Run short `work` in a thread, with no task to watch it. A cancellation prevents it or waits for it."""
+    turn = threading.Lock()  # whoever takes it first decides whether the work runs
+
+    def run() -> T:
+        if not turn.acquire(blocking=False):
+            raise Interrupted
+        try:
+            return work()
+        finally:
+            turn.release()
+
+    try:
+        return await anyio.to_thread.run_sync(run, limiter=limiter)
+    except BaseException:
+        if not turn.acquire(blocking=False):  # a native asyncio cancellation has abandoned the thread
+            await run_despite_cancel(lambda: anyio.to_thread.run_sync(turn.acquire, limiter=limiter))
+        raise

@@ -11,7 +11,7 @@ import anyio
 
 from ditto_trio.contracts import ConfigError, DittoError
 
-from .interruptible import Gate, run_interruptibly
+from .interruptible import Gate, run_interruptibly, run_to_its_end
 from .waiting import run_despite_cancel
 
 T = TypeVar("T")
@@ -95,18 +95,25 @@ class Database:
         async with self._writing:
             return await self._run("BEGIN IMMEDIATE", body)
 
-    async def _run(self, begin: str | None, body: Callable[[sqlite3.Connection], T]) -> T:
+    async def write_briefly(self, body: Callable[[sqlite3.Connection], T]) -> T:
+        """Like `write`, but cheaper: once `body` has begun, a cancellation waits and does not interrupt it."""
+        async with self._writing:
+            return await self._run("BEGIN IMMEDIATE", body, brief=True)
+
+    async def _run(
+        self, begin: str | None, body: Callable[[sqlite3.Connection], T], brief: bool = False
+    ) -> T:
         give_up = anyio.current_time() + LOCK_TIMEOUT
         while True:
             try:
                 async with self._in_use:
-                    return await self._attempt(begin, body)
+                    return await self._attempt(begin, body, brief)
             except sqlite3.Error as error:
                 if _reason(error) != "BUSY" or anyio.current_time() > give_up:
                     raise self._explain(error, f"The {self._format.name} cannot use its file") from error
             await anyio.sleep(random.uniform(0, _BUSY_TIMEOUT))
 
-    async def _attempt(self, begin: str | None, body: Callable[[sqlite3.Connection], T]) -> T:
+    async def _attempt(self, begin: str | None, body: Callable[[sqlite3.Connection], T], brief: bool) -> T:
         connection, gate = self._connection, Gate()
         if connection is None:
             message = f"The {self._format.name} is not open. Use it inside its `async with` block."
@@ -121,6 +128,8 @@ class Database:
         async def interrupt() -> None:
             gate.interrupt(connection.interrupt)
 
+        if brief:
+            return await run_to_its_end(transact, self._threads)
         return await run_interruptibly(transact, interrupt, self._threads)
 
     def _connect(self) -> None:
@@ -168,6 +177,7 @@ class Database:
 
 def _configure(connection: sqlite3.Connection) -> None:
     connection.execute("PRAGMA journal_mode = WAL").fetchall()
+    connection.execute("PRAGMA synchronous = FULL")  # some builds default to less for WAL
     connection.execute("PRAGMA foreign_keys = ON")
 
 

@@ -118,8 +118,9 @@ class SqlCheckpointStore(CheckpointStore, ABC):
 
         return await self._write(add)
 
+    @abstractmethod
     async def _write(self, body: Callable[[Any], T]) -> T:
-        return await self._database.write(body)
+        """Run `body` as one transaction."""
 
     def _entries(self, db: Any, run_id: str) -> dict[str, str]:
         return dict(

@@ -1,11 +1,15 @@
 """Durable runs in a SQLite file."""
 
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from ditto_trio._support.sqlite import Database, Format
 
 from ._contracts import CheckpointError
 from ._sql import SqlCheckpointStore
+
+T = TypeVar("T")
 
 _VERSION_1 = (
     """CREATE TABLE ditto_runs (
@@ -27,7 +31,11 @@ class SqliteCheckpointStore(SqlCheckpointStore):
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(Database(path, _FORMAT, CheckpointError))
+        self._file = Database(path, _FORMAT, CheckpointError)
+        super().__init__(self._file)
+
+    async def _write(self, body: Callable[[Any], T]) -> T:
+        return await self._file.write_briefly(body)
 
     def _in_dialect(self, statement: str) -> str:
         return statement.replace("{now}", "((julianday('now') - 2440587.5) * 86400)")

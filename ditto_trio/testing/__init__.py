@@ -8,6 +8,7 @@ any test runner, on trio and on asyncio.
 from ._artifact_store import check_artifact_store
 from ._cache_store import check_cache_store
 from ._cancellation import check_cancellation
+from ._checkpoint_store import check_checkpoint_store
 from ._context_store import check_context_store
 from ._memory_store import check_memory_store
 from ._provider import ScriptedProvider
@@ -17,6 +18,7 @@ __all__ = [
     "check_artifact_store",
     "check_cache_store",
     "check_cancellation",
+    "check_checkpoint_store",
     "check_context_store",
     "check_memory_store",
 ]
