@@ -1,13 +1,12 @@
 """A real model: SmolLM2-135M-Instruct on llama.cpp. Both are set up once, in ~/.cache/ditto-trio.
 
-`llama` is the server's origin; it also serves `/v1/embeddings`. `live_config` makes it the default provider, once
-through its OpenAI endpoint and once through its Anthropic one. The model tests the protocol, not judgement.
+`llama` is the server's origin. `live_config` makes it the default provider, once through its OpenAI endpoint
+and once through its Anthropic one. The model tests the protocol, not judgement.
 """
 
 import os
 import shutil
 import subprocess
-import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +15,9 @@ import httpx
 import pytest
 
 from ditto_trio.config import load_config
+from tests.live.hub import download
 from tests.support.model_server import provider_env
-from tests.support.programs import free_port, missing, require_program
+from tests.support.programs import free_port, missing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ditto-trio"
@@ -36,18 +36,8 @@ def find_server():
         return found
     if not shutil.which("micromamba"):
         missing("neither llama-server nor micromamba, which could install it, is on PATH")
-    install = [
-        "create",
-        "-q",
-        "-y",
-        "-p",
-        prefix,
-        "--override-channels",
-        "-c",
-        "conda-forge",
-        "llama.cpp=*=cpu*",
-    ]
-    subprocess.run([require_program("micromamba"), *install], check=True, timeout=600)
+    install = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--override-channels"]
+    subprocess.run([*install, "--channel", "conda-forge", "llama.cpp=*=cpu*"], check=True, timeout=600)
     return prefix / "bin" / "llama-server"
 
 
@@ -55,37 +45,20 @@ def find_model():
     target = CACHE / "smollm2-135m-instruct-q8.gguf"
     if target.exists():
         return target
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download
-
     from tests.live.convert import FILES, convert
 
+    source, draft = download(MODEL, *FILES), target.with_suffix(".part")
     CACHE.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        try:
-            for name in FILES:
-                hf_hub_download(MODEL, name, local_dir=folder)
-        except Exception as error:
-            if (status := refusal_status(error)) is None:
-                raise
-            pytest.skip(f"NO REAL MODEL WAS TESTED: the hub refused {MODEL} with HTTP {status}")
-        convert(Path(folder), Path(folder, "model.gguf"))
-        return Path(folder, "model.gguf").replace(target)
-
-
-def refusal_status(error):
-    while error is not None:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404, 429):
-            return status
-        error = error.__cause__
-    return None
+    convert(source, draft)
+    return draft.replace(target)
 
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     model, port, log = find_model(), free_port(), tmp_path_factory.mktemp("llama") / "server.log"
     options = f"--host 127.0.0.1 --port {port} --offline --no-ui -c 8192 -np 2 -t 2 --cache-ram 512 --slots"
+    # Builds for any x86 CPU have no fast half-precision arithmetic, and are twice as quick without it.
+    options += " --flash-attn off -ctk f32 -ctv f32"
     # So small a model rambles. Favour the tokens that end a turn, a JSON string's sentence, and a list.
     options += " -l 2+5 -l 1270+3 -l 14069+3 -l 31845+3"
     template = Path(__file__).with_name("tools.jinja")
@@ -115,7 +88,9 @@ def is_ready(origin):
 
 @pytest.fixture(params=["openai-compatible", "anthropic"])
 def live_config(request, llama):
-    config = load_config(env=provider_env(llama, request.param))
+    config = load_config(
+        env=provider_env(llama, request.param) | {"DITTO_SHARED_SANDBOX_ALLOW_TOOLS": "weather"}
+    )
     # llama.cpp's Anthropic endpoint ignores `output_config`, but does enforce a tool's schema.
     options = {"structuredOutput": "tool"} if request.param == "anthropic" else {}
     provider = replace(config.providers["fake"], options=options, idle_timeout=240)

@@ -65,27 +65,37 @@ async def test_structured_output(runtime):
 )
 async def test_strategy_runs_to_its_end(runtime, name, options, calls):
     request = infer.TrajectoryInput(messages=QUESTION, strategy=infer.Strategy(name=name, options=options))
-    result = await call(runtime, infer.TRAJECTORY, request)
-    print([(s.message.content, s.usage.output_tokens) for s in result.output.steps if s.type == "model"])
-    output = result.unwrap()
+    output = (await call(runtime, infer.TRAJECTORY, request)).unwrap()
     assert (output.status, bool(output.result.content)) == ("completed", True)
     spent = [step.usage.total_tokens for step in output.steps if step.type == "model"]
     assert (len(spent), sum(spent)) == (calls, output.usage.total_tokens)
 
 
-async def test_reflect(runtime):
-    request = infer.ReflectInput(mode="verify", target=infer.ReflectTarget(result=PARIS), messages=QUESTION)
-    result, reports = await watch(runtime, infer.REFLECT, request)
-    print("".join(r["delta"] for r in reports))
-    assert isinstance(result.unwrap().assessment.passed, bool)
+def modes(first, *others):
+    """Modes differ only in their prompts, and the model is slow, so one of them stands for all on asyncio."""
+    cases = [("asyncio", first), *(("trio", mode) for mode in (first, *others))]
+    return pytest.mark.parametrize(("anyio_backend", "mode"), cases)
 
 
-async def test_deliberate(runtime):
+@modes("verify", "critique", "revise")
+async def test_reflect(runtime, mode):
+    request = infer.ReflectInput(mode=mode, target=infer.ReflectTarget(result=PARIS), messages=QUESTION)
+    review = (await call(runtime, infer.REFLECT, request)).unwrap()
+    assert review.assessment.summary
+    assert isinstance(review.assessment.passed, bool) == (mode == "verify")
+    assert isinstance(review.revised_result, Message) == (mode == "revise")
+
+
+@modes("select", "merge", "consensus", "debate")
+async def test_deliberate(runtime, mode):
     answers = {"a": PARIS, "b": Message(role="assistant", content="Rome.")}
     candidates = [infer.Candidate(id=id, result=answer) for id, answer in answers.items()]
-    request = infer.DeliberateInput(candidates=candidates, messages=QUESTION)
+    request = infer.DeliberateInput(mode=mode, candidates=candidates, messages=QUESTION)
     decision = (await call(runtime, infer.DELIBERATE, request)).unwrap()
-    assert [decision.result] == [answers[id] for id in decision.selected_candidate_ids]
+    assert (decision.result.role, bool(decision.result.content)) == ("assistant", True)
+    assert (decision.assessments is not None) == (mode == "debate")
+    if mode == "select":
+        assert [decision.result] == [answers[id] for id in decision.selected_candidate_ids]
 
 
 async def test_cancel_frees_the_servers_slot(runtime, llama):
