@@ -20,6 +20,12 @@ FORMAT = 1
 
 Entry: TypeAlias = dict[str, Any]
 
+_FIELDS = {
+    "run": {"call", "version", "shape", "input", "seed", "finished"},
+    "step": {"state", "graph", "step", "node", "idempotent", "at"},
+    "graph": {"graph", "sequence", "began", "lead"},
+}
+
 
 class Entries:
     """The entries of one run as they were read, by kind."""
@@ -38,10 +44,13 @@ class Entries:
                     code="UNSUPPORTED_FORMAT",
                 )
             for key, text in texts.items():
+                kind, _, id = key.partition(":")
+                entry = json.loads(text)
+                if kind != "answer" and not entry.keys() >= _FIELDS[kind]:
+                    raise KeyError(key)
                 if key != "run":
-                    kind, _, id = key.partition(":")
-                    kinds[kind][id] = json.loads(text)
-        except (KeyError, TypeError, ValueError) as error:
+                    kinds[kind][id] = entry
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             message = f"Run {run_id!r} is damaged. Restore its store from a backup, or delete the run."
             raise CheckpointError(message, code="UNSUPPORTED_FORMAT") from error
 

@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from ditto_trio.contracts import DittoError
 
 _COMMANDS: list[str] = [
+    "serve",
     "report",
+    "runs",
 ]
 
 
