@@ -1,7 +1,7 @@
 """The client's CPU for one ReAct turn with one tool, beside pydantic-ai and the OpenAI Agents SDK.
 
-A turn is a request, a tool call, a second request and an answer. The server answers at once, from a process of its
-own. ditto_trio always streams; the peers are measured both ways, and their faster way counts.
+A turn is a request, a tool call, a second request and an answer. The server answers at once, from a
+process of its own. ditto_trio always streams; the peers are measured both ways, and the faster counts.
 """
 
 import json

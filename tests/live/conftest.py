@@ -5,6 +5,7 @@ and once through its Anthropic one. The model tests the protocol, not judgement.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -24,10 +25,18 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ditt
 
 
 def pytest_collection_modifyitems(items):
-    for item in items:
+    places = {}
+    for place, item in enumerate(items):
         if item.get_closest_marker("live"):
             # The first test's fixtures may have a download to wait for.
             item.add_marker(pytest.mark.timeout(300, func_only=True))
+        places.setdefault(case_of(item), place)
+    # A case runs on one backend right after the other, while the server still has its prompts in its cache.
+    items.sort(key=lambda item: places[case_of(item)])
+
+
+def case_of(item):
+    return re.sub("trio|asyncio", "", item.nodeid) if item.get_closest_marker("live") else item.nodeid
 
 
 def find_server():
