@@ -26,10 +26,11 @@ async def check_cancellation(
     """Check that `scenario`, which opens a `Runtime` and runs something, is safe to cancel at any point.
 
     It runs once to its end, and then once for each point: before and after each step, at each progress
-    report, and at each await in a handler. It is cancelled by a scope, and on asyncio also by `task.cancel()`,
-    once and twice. Each time it must stop within `stop_within` seconds, raise nothing else, and leave no task
-    or child process; no handler may swallow the cancellation; and `invariant()`, plain or async, must neither
-    raise nor return a false value other than `None`. The first failure is raised as an `AssertionError`.
+    report, and at each await in a handler. It is cancelled by a scope, and on asyncio also by
+    `task.cancel()`, once and twice. Each time it must stop within `stop_within` seconds, raise nothing else,
+    and leave no task or child process; no handler may swallow the cancellation; and `invariant()`, plain or
+    async, must neither raise nor return a false value other than `None`. The first failure is raised as an
+    `AssertionError`.
 
     Of more than `max_points` points, `seed` picks a sample. `replay` takes the name in a failure's message,
     and makes only that run. A run that is not cancelled has `timeout` seconds. Returns the names of the

@@ -209,9 +209,10 @@ class _Visit:
             here = place(frames)
             exposed = exposed if exposed == here else None
             if self._trial.injected_at is None:
+                deadline = anyio.current_effective_deadline()
+                reached = self._reach(f"waiting at {here}", frames)
                 # Only if ours is the scope that cancels this await is it wrong to go on after it.
-                was_cancelled = _in_cancelled_scope()
-                if self._reach(f"waiting at {here}", frames) and _in_cancelled_scope() and not was_cancelled:
+                if reached and _in_cancelled_scope() and deadline > anyio.current_time():
                     exposed = here
             del frames  # they would keep the handler's variables alive
             try:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 
 import anyio
 import pytest
@@ -219,6 +220,9 @@ async def test_timeout_of_a_handlers_own_is_not_a_swallowed_cancel():
         with anyio.move_on_after(0.001):
             await anyio.sleep_forever()
         with anyio.move_on_after(0.001, shield=True):
+            await anyio.sleep_forever()
+        with anyio.move_on_after(0.001, shield=True):
+            time.sleep(0.002)  # noqa: ASYNC251 (the deadline passes without the event loop noticing)
             await anyio.sleep_forever()
 
     assert await check_cancellation(scenario_of(work))
