@@ -2,7 +2,7 @@
 
     python examples/timeline.py [FOLDER]
 
-Prints the record, and writes it to FOLDER as trip.json and trip.html. The model is scripted, so no key is needed.
+Prints the record, and writes it to FOLDER as trip.json and trip.html. The model is scripted.
 """
 
 import sys

@@ -1,15 +1,16 @@
 """The saved form of a record."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from ditto_trio.contracts import ContractError, JsonValue, Usage, from_json, to_json
 from ditto_trio.contracts._contract import Contract
 from ditto_trio.runtime import GraphRecord, RunRecord, StepRecord, WorkerAddress
 from ditto_trio.runtime._record import StepStatus, StopReason
-from ditto_trio.runtime._summary import ErrorSummary, steps_of, summarise
+from ditto_trio.runtime._summary import ErrorSummary, steps_of, summarise, text_of
 
 FORMAT = "ditto-trio-run"
 VERSION = 1
@@ -104,7 +105,7 @@ def load_record(text: str | bytes) -> RunRecord:
     record = RunRecord(**_fields(saved, _STOP_FIELDS))
     earlier: dict[tuple[str, str], StepRecord] = {}
     for number, graph in enumerate(saved.graphs):
-        parent = graph.parent and earlier.get((graph.parent.run_id, graph.parent.step_id))
+        parent = earlier.get((graph.parent.run_id, graph.parent.step_id)) if graph.parent else None
         if graph.parent and parent is None:
             raise ContractError(f"Invalid record: graphs[{number}].parent is not a step of an earlier graph.")
         steps = {step.id: _load_step(step, graph) for step in graph.steps}
@@ -117,11 +118,20 @@ def load_record(text: str | bytes) -> RunRecord:
 
 def payload_json(value: object) -> JsonValue:
     """Give a payload as JSON, or as its repr if it has no JSON form: a local step may pass on anything."""
-    try:
-        # Encoding would use an iterator up, or never end.
-        return repr(value) if isinstance(value, Iterator) else to_json(value)
-    except ContractError:
-        return repr(value)
+    with suppress(ContractError, RecursionError):
+        if not _holds_iterator(value):  # encoding would use it up, or never end
+            return to_json(value)
+    return text_of(value, repr)
+
+
+def _holds_iterator(value: object) -> bool:
+    if is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in fields(value)]
+    elif isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_iterator, value))
+    return isinstance(value, Iterator)
 
 
 def encodable(text: str) -> str:
@@ -137,7 +147,7 @@ def _save_graph(graph: GraphRecord, known: set[StepRecord], payloads: bool) -> S
     parent = graph.parent if graph.parent in known else None
     return SavedGraph(
         **_fields(graph, _GRAPH_FIELDS),
-        parent=parent and SavedParent(run_id=parent.run_id, step_id=parent.id),
+        parent=SavedParent(run_id=parent.run_id, step_id=parent.id) if parent else None,
         steps=tuple(_save_step(step, payloads) for step in graph.steps.values()),
     )
 
@@ -146,7 +156,7 @@ def _save_step(step: StepRecord, payloads: bool) -> SavedStep:
     error = None if step.error is None else summarise(step.error, with_message=payloads)
     return SavedStep(
         **_fields(step, _STEP_FIELDS),
-        error=error and SavedError(**_fields(error, SavedError.__slots__)),
+        error=SavedError(**_fields(error, SavedError.__slots__)) if error else None,
         input=payload_json(step.input) if payloads else None,
         output=payload_json(step.output) if payloads else None,
     )
@@ -157,5 +167,5 @@ def _load_step(step: SavedStep, graph: SavedGraph) -> StepRecord:
         **_fields(step, (*_STEP_FIELDS, "input", "output")),
         graph_id=graph.graph_id,
         run_id=graph.run_id,
-        error=step.error and ErrorSummary(**_fields(step.error, SavedError.__slots__)),
+        error=ErrorSummary(**_fields(step.error, SavedError.__slots__)) if step.error else None,
     )

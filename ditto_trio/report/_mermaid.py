@@ -20,7 +20,7 @@ _STYLES = {
     "not_started": "fill:#ffffff,stroke:#8b939e,color:#4b535e,stroke-dasharray:4 3",
 }
 
-# Mermaid reads Markdown, HTML, maths, icons and directives in a label, so only what is known to be plain stays.
+# Mermaid reads Markdown, HTML, maths, icons and directives in a label, so only plain characters stay.
 _SPECIAL = re.compile(r"[^\w .,/-]|_|(?<=direction) |(?<=\d)\.|^[ -]")
 
 

@@ -89,15 +89,10 @@ def _describe(record: RunRecord, payloads: bool) -> dict[str, Any]:
         row |= heading(graph) if step is None else bar(graph, step)
         rows.append({key: value for key, value in row.items() if value is not None})
 
-    # A plan learns of an error only once the graph that had it has drained, but the stop began in that graph.
-    last = next((g for g in reversed(record.graphs) if g.parent is None and g.stop_reason), None)
-    stop = record.stopped_at
-    if last is not None and last.stop_reason == record.stop_reason and last.steps is record.steps:
-        stop = _summary.stop_moment(record, last)
     return {
         "verdict": _summary.verdict(record),
         "reason": record.stop_reason,
-        "stop": offset(stop),
+        "stop": offset(_summary.run_stop_moment(record)),
         "began": began,
         "duration": offset(ended),
         "tokens": _summary.total_tokens(record),

@@ -33,7 +33,7 @@ function note(row) {
   if (!row.status) return "";
   const parts = [];
   if (row.error) parts.push(errorName(row.error));
-  if (row.status === "drained") parts.push(`ended ${duration(row.end - row.stop)} after the stop`);
+  if (row.status === "drained") parts.push(`+${duration(row.end - row.stop)}`);
   if (row.attempts > 1) parts.push(`${row.attempts} attempts`);
   if (row.status === "succeeded" && row.start === undefined) parts.push("from a checkpoint");
   if (row.status === "not_started") {
@@ -75,14 +75,15 @@ function drawHeader() {
   document.body.dataset.reason = run.reason ?? "";
   document.body.classList.toggle("no-tokens", !run.tokens);
 
-  $("verdict").append(make("strong", "", run.verdict + (run.stop === null ? "." : ` at ${duration(run.stop)}.`)));
-  const endings = { failed: "failed", unknown: "may have run", drained: "drained", cancelled: "got cancelled" };
+  $("verdict").append(make("strong", "", run.verdict + (run.stop === null ? "" : ` at ${duration(run.stop)}`)));
+  const endings = { failed: "Failed", unknown: "May have run", drained: "Drained", cancelled: "Cancelled" };
   for (const status of Object.keys(SIGNS)) {
     const found = steps.filter((step) => step.status === status).sort((a, b) => endOf(a) - endOf(b));
     if (!found.length) continue;
-    if (endings[status]) $("verdict").append(" ", ...links(found), ` ${endings[status]}.`);
+    if (endings[status]) $("verdict").append(make("span", "", `${endings[status]}: `, ...links(found)));
     const chip = make("button", "", `${SIGNS[status]} ${found.length.toLocaleString("en")} ${words(status)}`);
     chip.dataset.status = status;
+    if (status === "drained") chip.title = "Running at the stop, and allowed to finish";
     chip.onclick = () => filter(view.status === status ? null : status, view.text);
     $("statuses").append(chip);
   }
@@ -95,10 +96,8 @@ function drawTrack(row, x, width) {
   const to = row.start === undefined ? from : clamp(endOf(row));
   if (row.start !== undefined) {
     track.append(placed(make("i", "bar"), { left: from, width: to - from }));
-    if (row.status && row.stop < endOf(row)) {
-      const stop = Math.max(from, clamp(row.stop));
-      track.append(placed(make("i", "bar tail"), { left: stop, width: to - stop }));
-    }
+    const stop = Math.max(from, clamp(row.stop ?? Infinity));
+    if (row.status && to - stop > 3) track.append(placed(make("i", "bar tail"), { left: stop, width: to - stop }));
   }
   if (row.stop !== undefined && row.stop !== run.stop && !(row.stop >= run.stop)) {
     track.append(placed(make("i", "mark"), { left: clamp(row.stop) })); // this graph stopped by itself
@@ -108,8 +107,8 @@ function drawTrack(row, x, width) {
     const room = text.length * 7 + 16;
     const label = make("span", "note", text);
     if (width - to >= room) placed(label, { left: Math.max(to, 0) });
-    else if (from >= room || from > to - from) placed(label, { right: Math.max(width - from, 0) });
-    else placed(label, { left: Math.max(from, 0) + 3 }).classList.add("inside");
+    else if (from >= room || from > to - from) placed(label, { right: Math.max(width - from, 0) + 5 }).classList.add("before");
+    else placed(label, { left: Math.max(from, 0) + 3, maxWidth: to - from - 6 }).classList.add("inside");
     track.append(label);
   }
   return track;
@@ -189,6 +188,7 @@ function drawDetails(row) {
     Started: row.start !== undefined && duration(row.start),
     Took: took(row),
     "Told to stop": row.stop !== undefined && duration(row.stop),
+    "Ran on for": /drained|cancelled/.test(row.status) && row.stop < row.end && duration(row.end - row.stop),
     Attempts: row.attempts,
     Worker: address && `${address.workerId} (${address.workerType})`,
     Host: address?.hostId,

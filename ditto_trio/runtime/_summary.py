@@ -3,7 +3,7 @@
 import re
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -53,7 +53,15 @@ def summarise(error: BaseException, *, with_message: bool = False) -> ErrorSumma
         if not frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
             raised_at = f"{PurePath(frame.f_code.co_filename).name}:{line} in {frame.f_code.co_name}"
     code = error.code if isinstance(error, DittoError) else None
-    return ErrorSummary(type(error).__name__, code, raised_at, str(error) if with_message else None)
+    return ErrorSummary(type(error).__name__, code, raised_at, text_of(error, str) if with_message else None)
+
+
+def text_of(value: object, convert: Callable[[object], str]) -> str:
+    """Call `str` or `repr`. A run that went wrong is when an object is likely to be too broken for them."""
+    try:
+        return convert(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
 
 
 def steps_of(record: RunRecord) -> list[StepRecord]:
@@ -94,6 +102,14 @@ def stop_moment(record: RunRecord, graph: GraphRecord) -> float | None:
     return min((at for at in (graph.stopped_at, record.stopped_at) if at is not None), default=None)
 
 
+def run_stop_moment(record: RunRecord) -> float | None:
+    """Give when the call began to stop. A plan learns of a graph's error only once that graph has drained."""
+    last = next((graph for graph in reversed(record.graphs) if graph.steps is record.steps), None)
+    if last is not None and record.stop_reason is not None and last.stop_reason == record.stop_reason:
+        return stop_moment(record, last)
+    return record.stopped_at
+
+
 def outcome(step: StepRecord, stop: float | None) -> str:
     """Give a step's status, or "drained" if it was running at the stop and went on to succeed."""
     if step.status != "succeeded" or stop is None or step.started_at is None or step.ended_at is None:
@@ -103,8 +119,10 @@ def outcome(step: StepRecord, stop: float | None) -> str:
 
 def tokens(step: StepRecord) -> int | None:
     usage = step.usage
-    if usage is None or usage.total_tokens is not None:
-        return usage and usage.total_tokens
+    if usage is None:
+        return None
+    if usage.total_tokens is not None:
+        return usage.total_tokens
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
     return usage.input_tokens + usage.output_tokens

@@ -1,6 +1,7 @@
 """A record as a table, for `print(record)`."""
 
 from collections import Counter
+from unicodedata import combining, east_asian_width
 
 from . import _summary
 from ._record import RunRecord
@@ -36,8 +37,8 @@ def table(record: RunRecord) -> str:
         )
 
     footer = _summary.verdict(record)
-    if record.stopped_at is not None:
-        footer += f" at {_duration(record.stopped_at - began)}"
+    if (stopped_at := _summary.run_stop_moment(record)) is not None:
+        footer += f" at {_duration(stopped_at - began)}"
     if not counts:
         return f"{footer}."
     footer += f". {', '.join(f'{n:,} {status}' for status, n in counts.items())}"
@@ -52,10 +53,17 @@ def _aligned(rows: list[dict[str, str]]) -> list[str]:
     for heading in _HEADINGS:
         cells = [_summary.printable(row.get(heading, "")) for row in rows]
         if any(cells):
-            width = max(map(len, [heading, *cells]))
+            width = max(map(_width, [heading, *cells]))
             pad = str.rjust if heading in _NUMBERS else str.ljust
-            columns.append([pad(cell, width) for cell in [heading, *cells]])
+            columns.append([pad(cell, width + len(cell) - _width(cell)) for cell in [heading, *cells]])
     return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def _width(text: str) -> int:
+    """Count a terminal's columns, of which a Chinese character takes two and a combining accent none."""
+    if text.isascii():
+        return len(text)
+    return sum(2 if east_asian_width(c) in ("W", "F") else 1 for c in text if not combining(c))
 
 
 def _duration(seconds: float) -> str:
