@@ -44,6 +44,7 @@ logger = logging.getLogger("ditto_trio.runtime")
 
 STOPS = ("stopped", "shutdown")
 SLOW_DRAIN = 5.0  # seconds until the log names the steps that a drain is waiting for
+_NAMES_IN_LOG = 20
 _INSTRUMENTED = frozenset({"invoke", "run", "loop", "plan", "cleanup", "receive"})
 
 
@@ -336,8 +337,13 @@ class Call:
         while True:
             with anyio.move_on_after(patience, shield=True):
                 return await self.done.wait()
-            logger.warning("A call is stopping (%s) and waits for %s", self.reason, self.running_steps()[:20])
+            log_wait(f"The {self.kind} {self.name!r} is stopping ({self.reason})", self.running_steps())
             patience *= 2
+
+
+def log_wait(who: str, names: list[str]) -> None:
+    more = f"; and {len(names) - _NAMES_IN_LOG} more" if len(names) > _NAMES_IN_LOG else ""
+    logger.warning("%s and waits for: %s%s", who, "; ".join(sorted(names)[:_NAMES_IN_LOG]), more)
 
 
 async def call_body(body: Callable[[], Awaitable[T]]) -> T:
