@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Nobody tells us when a remote worker has room again, so a waiting step asks this often.
 _REMOTE_POLL = 0.05
+_LASTING_REFUSALS = ("INVALID_INPUT", "INVALID_REQUEST", "UNAUTHORIZED")  # waiting would not help
 
 
 async def dispatch(step: "StepRun") -> Any:
@@ -72,6 +73,9 @@ async def _wait_for_replica(
     router, node = step.call.engine.router, step.spec.node.name
     if lost := [error for error in refusals.values() if error.status == "outcome_unknown"]:
         raise lost[-1]
+    hopeless = [replica for replica, error in refusals.items() if error.code in _LASTING_REFUSALS]
+    if hopeless and set(hopeless) >= set(router.able(node, pin)):
+        raise refusals[hopeless[0]]
     while (now := anyio.current_time()) < deadline:
         replica = None
         with anyio.move_on_after(min(deadline - now, _REMOTE_POLL if router.has_remote(node) else math.inf)):
@@ -128,6 +132,7 @@ async def _call_remote(step: "StepRun", replica: Replica, transport: Transport) 
         source=call.step.replica.address if call.step and call.step.replica else None,
         execution=step.execution,
         idempotency_key=step.idempotency_key,
+        deadline=min(call.deadline, step.timeout_at),
         trace={key: value for each in call.engine.instruments for key, value in each.trace().items()},
         report=step.report if call.streams or call.forward else None,
         artifacts=call.engine.artifacts,

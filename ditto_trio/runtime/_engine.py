@@ -11,7 +11,6 @@ Invariants:
 """
 
 import contextlib
-import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,7 @@ from ditto_trio._support.threads import thread_safe_access
 from ditto_trio.contracts import GraphError, RuntimeClosedError
 
 from ._branch import current_branch, enclosing_branches
-from ._call import SLOW_DRAIN, Call
+from ._call import SLOW_DRAIN, Call, log_wait
 from ._events import EventFabric
 from ._failures import take_apart
 from ._inbox import Inbox
@@ -32,8 +31,6 @@ from ._services import RuntimeServices
 
 if TYPE_CHECKING:
     from ._launch import Launcher
-
-logger = logging.getLogger("ditto_trio.runtime")
 
 
 class Engine:
@@ -156,6 +153,9 @@ class Engine:
                 self._reported = True
                 raise self._disposal_failure
 
+    async def wait_closed(self) -> None:
+        await self._closed.wait()
+
     def request_close(self) -> None:
         self.draining = True
         if self.opened:
@@ -216,7 +216,7 @@ class Engine:
                 return
             names = [name for call in self.calls for name in call.running_steps()]
             names = names or [f"The {call.kind} {call.name!r}" for call in self.calls]
-            logger.warning("The runtime is closing and waits for %s", names[:20])
+            log_wait("The runtime is closing", names)
             patience *= 2
 
     async def _dispose(self) -> None:

@@ -126,10 +126,13 @@ class Router:
         # One answer for every mismatch, so that a peer cannot tell a private node from a missing one.
         return NoWorkerAvailableError(f"No worker at that address exposes {node}.", node=node)
 
+    def able(self, node: str, pin: str | None) -> list[Replica]:
+        """Give the replicas that could take the call if they had room."""
+        return [r for id, r in self.replicas.items() if node in r.capabilities and pin in (None, id)]
+
     def none_available(self, node: str, pin: str | None) -> NoWorkerAvailableError:
         """Explain why `acquire` gave nothing."""
-        able = [r for r in self.replicas.values() if node in r.capabilities]
-        able = [r for r in able if pin in (None, r.address.worker_id)]
+        able = self.able(node, pin)
         if not able:
             why = f"no worker with the id {pin!r} exposes it" if pin else "no registered worker exposes it"
             advice = "Register one"

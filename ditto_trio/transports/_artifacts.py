@@ -1,6 +1,7 @@
 """Payloads: a value on the wire, either inline or as a reference into a store that both ends can reach."""
 
 import json
+import logging
 import uuid
 
 import anyio.lowlevel
@@ -19,7 +20,10 @@ from ditto_trio.runtime import ArtifactStore
 
 from ._checks import check_bytes
 
+logger = logging.getLogger("ditto_trio.transports")
+
 INLINE_LIMIT = 65536
+_RELEASE_TIMEOUT = 5.0
 
 
 class InMemoryArtifactStore:
@@ -101,6 +105,16 @@ class PayloadCodec:
         """Delete the artifact behind a payload, if there is one."""
         if self._store is not None and payload["kind"] == "reference":
             await self._store.delete(_reference(payload))
+
+
+async def release_quietly(codec: PayloadCodec, payload: JsonObject) -> None:
+    """Release a payload, also in a cancelled scope. A failure is logged, as it must not hide the outcome."""
+    if payload["kind"] == "reference":
+        try:
+            with anyio.fail_after(_RELEASE_TIMEOUT, shield=True):
+                await codec.release(payload)
+        except Exception:
+            logger.exception("An artifact could not be deleted")
 
 
 def is_payload(data: JsonValue) -> bool:

@@ -1,0 +1,53 @@
+"""Context managers whose background tasks must outlive a cancellation of the block that uses them."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def kept(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
+    """Enter and leave `manager` in a shielded task of its own. Only entering it can be cancelled.
+
+    The manager never sees the block's exception, so its nurseries cannot wrap that in a group.
+    """
+    entered, leaving, scope = anyio.Event(), anyio.Event(), anyio.CancelScope(shield=True)
+    values: list[T] = []
+    errors: list[BaseException] = []
+
+    async def hold() -> None:
+        try:
+            with scope:
+                async with manager as value:
+                    values.append(value)
+                    entered.set()
+                    await leaving.wait()
+        except Exception as error:
+            errors.append(error)
+        finally:
+            entered.set()
+
+    group = await anyio.create_task_group().__aenter__()
+    try:
+        group.start_soon(hold)
+        await entered.wait()
+        if values:
+            yield values[0]
+    finally:
+        leaving.set()
+        if not values:
+            scope.cancel()
+        await group.__aexit__(None, None, None)
+    if errors:
+        raise without_groups(errors[0])
+
+
+def without_groups(error: BaseException) -> BaseException:
+    """Take a lone error out of the groups that nurseries have put it in."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error

@@ -1,0 +1,147 @@
+"""The worker's end of NATS: one queue group for each node.
+
+NATS picks among a group's members and knows nothing of their capacity. So a replica that must refuse a call
+leaves that node's group first, and the caller offers the call again, until one takes it or none is left. The
+replica joins again, before it replies, as soon as it has room.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from ditto_trio._support.kept import kept
+from ditto_trio.contracts import ContractError, JsonValue
+from ditto_trio.contracts._json import dump_json
+from ditto_trio.runtime import Runtime, WorkerInfo
+from ditto_trio.transports._artifacts import INLINE_LIMIT
+from ditto_trio.transports._directory import local_workers
+from ditto_trio.transports._receiver import Receiver, check_open
+from ditto_trio.transports._replies import write_failure
+from ditto_trio.transports._wire import Request, is_id, load, read_envelope
+
+from ._link import Link, Msg, open_link
+from ._subjects import ANYWHERE, QUEUE, Subjects
+
+
+async def serve_worker_nats(
+    runtime: Runtime,
+    url: str,
+    *,
+    prefix: str = "ditto",
+    connect_options: Mapping[str, Any] | None = None,
+    inline_limit_bytes: float = INLINE_LIMIT,
+    task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
+) -> None:
+    """Serve `runtime`'s own workers on NATS. The options are those of `create_nats_transport`.
+
+    Returns once the runtime has closed and its last reply is sent. Cancelling it cancels the calls in flight
+    and waits for them.
+    """
+    check_open(runtime)
+    receiver = Receiver(runtime, limit=0, inline_limit_bytes=inline_limit_bytes, paced=True)
+    async with kept(_open(runtime, receiver, Subjects(prefix), url, connect_options)):
+        task_status.started()
+        await runtime._engine.wait_closed()
+
+
+@asynccontextmanager
+async def _open(
+    runtime: Runtime, receiver: Receiver, subjects: Subjects, url: str, options: Mapping[str, Any] | None
+) -> AsyncIterator[None]:
+    async with open_link(url, options) as link, anyio.create_task_group() as group:
+        server = _Server(runtime, receiver, subjects, link, group)
+        group.start_soon(server.listen)
+        await link.flush()
+        yield
+        server.leave()
+        await receiver.close()
+        await link.flush()  # so that requests on their way are refused, and not lost
+        group.cancel_scope.cancel()
+
+
+class _Server:
+    def __init__(
+        self, runtime: Runtime, receiver: Receiver, subjects: Subjects, link: Link, group: TaskGroup
+    ) -> None:
+        self._runtime, self._receiver, self._subjects = runtime, receiver, subjects
+        self._link, self._group = link, group
+        self._own = subjects.process(runtime._registry.host_id, runtime._registry.process_id)
+        self._groups: set[str] = set()  # the nodes whose groups it is in
+        self._waiting_for_room = False
+        self._leaving = False
+        receiver.limit = link.max_payload
+        link.join(subjects.cancels)
+        link.join(self._own, requests=True)
+        self._join_groups()
+
+    async def listen(self) -> None:
+        while True:
+            news = await self._link.receive()
+            if isinstance(news, Msg):
+                self._hear(news)
+            elif news == "disconnected":
+                self._receiver.lose_callers()
+            else:  # workers come and go, and the application's own calls take room too
+                self._receiver.limit = self._link.max_payload
+                self._join_groups()
+
+    def leave(self) -> None:
+        self._leaving = True
+        self._link.leave(self._own)
+        for node in list(self._groups):
+            self._leave_group(node)
+
+    def _hear(self, message: Msg) -> None:
+        try:
+            data = load(message.data)
+            if not message.reply or message.subject == self._subjects.cancels:
+                return self._obey(data)
+            self._group.start_soon(self._answer, message, read_envelope(data))
+        except ContractError:
+            if message.reply:
+                self._link.answer(message, dump_json(write_failure("refused", "INVALID_REQUEST")))
+
+    def _obey(self, order: JsonValue) -> None:
+        if type(order) is dict and is_id(order.get("cancel")):
+            self._receiver.cancel(order["cancel"])
+        elif type(order) is dict and is_id(order.get("more")):
+            self._receiver.grant(order["more"])
+
+    async def _answer(self, message: Msg, request: Request) -> None:
+        async def send_report(text: bytes) -> None:
+            await self._link.room()
+            self._link.publish(message.reply, text, self._own)
+
+        invocation, node = request.invocation, request.invocation.node.name
+        if invocation.target.process_id == ANYWHERE and (able := self._with_room(node)):
+            invocation.target = min(able, key=lambda worker: worker.active).address
+        answer = await self._receiver.answer(request, send_report)
+        if answer.message.get("outcome") == "refused" and not self._with_room(node):
+            self._leave_group(node)
+        elif self._waiting_for_room:
+            self._join_groups()
+        self._link.answer(message, answer.text)
+        if not self._link.connected:
+            await self._receiver.discard(answer.message)
+
+    def _with_room(self, node: str | None = None) -> list[WorkerInfo]:
+        if self._leaving or self._runtime._engine.draining:
+            return []
+        workers = [each for each in local_workers(self._runtime) if node is None or node in each.capabilities]
+        return [each for each in workers if each.available and each.active < each.concurrency]
+
+    def _join_groups(self) -> None:
+        for node in {node for worker in self._with_room() for node in worker.capabilities} - self._groups:
+            self._groups.add(node)
+            self._link.join(self._subjects.node(node), QUEUE, requests=True)
+        offered = {node for worker in local_workers(self._runtime) for node in worker.capabilities}
+        self._waiting_for_room = not offered <= self._groups
+
+    def _leave_group(self, node: str) -> None:
+        if node in self._groups:
+            self._groups.remove(node)
+            self._link.leave(self._subjects.node(node))
+            self._waiting_for_room = True

@@ -1,0 +1,176 @@
+"""The worker's end of HTTP, as an ASGI application."""
+
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import suppress
+from typing import Any
+
+import anyio
+from anyio.streams.memory import MemoryObjectSendStream
+
+from ditto_trio.contracts import ContractError, JsonValue
+from ditto_trio.contracts._json import dump_json
+from ditto_trio.runtime import Runtime
+
+from ._artifacts import INLINE_LIMIT
+from ._checks import BODY_LIMIT, check_bytes, check_token
+from ._directory import write_directory
+from ._receiver import Answer, Receiver
+from ._replies import TOO_LARGE
+from ._wire import Request, is_id, load, read_envelope
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+_METHODS = {"/ditto/invoke": "POST", "/ditto/cancel": "POST", "/ditto/workers": "GET", "/ditto/health": "GET"}
+
+
+def create_worker_http_handler(
+    runtime: Runtime,
+    *,
+    token: str,
+    max_body_bytes: float = BODY_LIMIT,
+    inline_limit_bytes: float = INLINE_LIMIT,
+) -> Callable[[Message, Receive, Send], Awaitable[None]]:
+    """Give an ASGI application that serves the public nodes of `runtime`'s own workers, under `/ditto/`.
+
+    Every route but `/ditto/health` needs `token`. `max_body_bytes` bounds each request, report and reply. If
+    the runtime has an artifact store, results over `inline_limit_bytes` go through it.
+    """
+    limit = check_bytes("max_body_bytes", max_body_bytes)
+    receiver = Receiver(runtime, limit=limit, inline_limit_bytes=inline_limit_bytes, paced=False)
+    return _Handler(runtime, receiver, _digest(f"Bearer {check_token(token)}".encode()))
+
+
+class _Rejection(Exception):
+    def __init__(self, status: int, error: str) -> None:
+        self.status, self.error = status, error
+
+
+class _Handler:
+    def __init__(self, runtime: Runtime, receiver: Receiver, authorization: bytes) -> None:
+        self._runtime = runtime
+        self._receiver = receiver
+        self._authorization = authorization
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for _ in ("startup", "shutdown"):
+                await send({"type": f"{(await receive())['type']}.complete"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            try:
+                await self._route(scope, receive, send)
+            except _Rejection as rejection:
+                await _respond(send, rejection.status, {"error": rejection.error})
+
+    async def _route(self, scope: Message, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        if path not in _METHODS:  # mounted under a prefix
+            path = path.removeprefix(scope.get("root_path", ""))
+        if _METHODS.get(path) != scope["method"] or scope.get("query_string"):
+            raise _Rejection(404, "Not found")
+        if path == "/ditto/health":
+            ready = self._runtime._engine.opened and not self._runtime._engine.draining
+            return await _respond(send, 200 if ready else 503, {"status": "ok" if ready else "draining"})
+
+        headers = dict(scope["headers"])
+        if not hmac.compare_digest(_digest(headers.get(b"authorization", b"")), self._authorization):
+            raise _Rejection(401, "Unauthorized")
+        if headers.get(b"x-ditto-protocol") != b"1":
+            raise _Rejection(400, "Unsupported protocol")
+        if path == "/ditto/workers":
+            return await _respond(send, 200, write_directory(self._runtime))
+
+        body = await self._read_body(receive)
+        if path == "/ditto/cancel":
+            if type(body) is not dict or not is_id(body.get("id")):
+                raise _Rejection(400, "Invalid request")
+            self._receiver.cancel(body["id"])
+            return await _respond(send, 202, {})
+        try:
+            request = read_envelope(body)
+        except ContractError:
+            raise _Rejection(400, "Invalid invocation") from None
+        await self._invoke(request, receive, send)
+
+    async def _read_body(self, receive: Receive) -> JsonValue:
+        body, more = bytearray(), True
+        while more:
+            message = await receive()
+            if message["type"] != "http.request":
+                raise _Rejection(400, "Invalid request")
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > self._receiver.limit:
+                raise _Rejection(413, "Request too large")
+        try:
+            return load(body)
+        except ContractError:
+            raise _Rejection(400, "Invalid JSON") from None
+
+    async def _invoke(self, request: Request, receive: Receive, send: Send) -> None:
+        """Send reports as they come, then the reply. The first report makes the body a stream of lines."""
+        # Only this task writes, so that cancelling the handler cannot cut a line in two.
+        outbox, lines = anyio.create_memory_object_stream[bytes | Answer](1)
+        gone, streaming = anyio.Event(), False
+        with outbox, lines:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._answer, request, outbox)
+                group.start_soon(self._watch_caller, request, receive, gone)
+                while not isinstance(line := await lines.receive(), Answer):
+                    if not streaming:
+                        await _quietly(send, _start(200, b"application/x-ndjson"))
+                        streaming = True
+                    await _quietly(
+                        send, {"type": "http.response.body", "body": line + b"\n", "more_body": True}
+                    )
+                group.cancel_scope.cancel()
+
+        assert isinstance(line, Answer)
+        reply = line.message
+        if gone.is_set():
+            await self._receiver.discard(reply)
+        if streaming:
+            await _quietly(send, {"type": "http.response.body", "body": line.text + b"\n"})
+        elif "result" in reply:
+            await _respond_with(send, 200, line.text[len(b'{"result":') : -1])
+        else:
+            await _respond_with(send, 413 if reply["error"] == TOO_LARGE else 500, line.text)
+
+    async def _answer(self, request: Request, outbox: MemoryObjectSendStream[bytes | Answer]) -> None:
+        await outbox.send(await self._receiver.answer(request, outbox.send))
+
+    async def _watch_caller(self, request: Request, receive: Receive, gone: anyio.Event) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            await anyio.lowlevel.checkpoint()
+        gone.set()
+        if request.stoppable:
+            self._receiver.cancel(request.invocation.id)
+
+
+def _digest(header: bytes) -> bytes:
+    # Digests have one length, so comparing them tells nothing of the token's.
+    return hashlib.sha256(header).digest()
+
+
+def _start(status: int, content_type: bytes, *more: tuple[bytes, bytes]) -> Message:
+    headers = [(b"content-type", content_type), (b"x-ditto-protocol", b"1"), *more]
+    return {"type": "http.response.start", "status": status, "headers": headers}
+
+
+async def _respond(send: Send, status: int, body: JsonValue) -> None:
+    await _respond_with(send, status, dump_json(body))
+
+
+async def _respond_with(send: Send, status: int, text: bytes) -> None:
+    await _quietly(send, _start(status, b"application/json", (b"content-length", b"%d" % len(text))))
+    await _quietly(send, {"type": "http.response.body", "body": text})
+
+
+async def _quietly(send: Send, message: Message) -> None:
+    with suppress(OSError):  # how some servers say that the caller has gone
+        await send(message)

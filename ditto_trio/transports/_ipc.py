@@ -1,0 +1,185 @@
+"""Both ends of IPC, on a channel that a parent and its child share."""
+
+import socket
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Unpack
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from ditto_trio._support.kept import kept
+from ditto_trio.contracts import ContractError, JsonObject, JsonValue, NodeType, TransportError
+from ditto_trio.contracts._json import dump_json
+from ditto_trio.runtime import Runtime
+
+from ._artifacts import INLINE_LIMIT
+from ._caller import Pending, RemoteTransport, TransportOptions
+from ._channel import LINE_LIMIT, Channel, open_channel, packet
+from ._checks import check_bytes
+from ._directory import write_directory
+from ._receiver import Receiver, check_open
+from ._replies import invalid_reply, write_failure
+from ._wire import Request, dump, read_envelope
+
+_STARTUP = 60.0  # seconds that a child may take to list its workers, as it may still be importing
+
+
+def create_ipc_transport(
+    *,
+    id: str,
+    channel: socket.socket | None = None,
+    max_body_bytes: float = LINE_LIMIT,
+    **options: Unpack[TransportOptions],
+) -> AbstractAsyncContextManager[RemoteTransport]:
+    """Give a transport on one end of a socket pair, for `async with`. The socket stays its owner's to close.
+
+    By default it uses the channel that this process inherited. `max_body_bytes` bounds each packet.
+    """
+    return kept(_open_transport(IpcTransport(id, max_body_bytes, **options), channel))
+
+
+@asynccontextmanager
+async def _open_transport(
+    transport: "IpcTransport", sock: socket.socket | None
+) -> "AsyncIterator[IpcTransport]":
+    async with open_channel(sock) as transport._channel, anyio.create_task_group() as group:
+        group.start_soon(transport._listen)
+        yield transport
+        transport._close()
+        group.cancel_scope.cancel()
+
+
+class IpcTransport(RemoteTransport):
+    _channel: Channel
+
+    def __init__(self, id: str, limit: float, **options: Unpack[TransportOptions]) -> None:
+        super().__init__(id, **options)
+        self._limit = check_bytes("max_body_bytes", limit)
+        self._listed: JsonValue = None
+        self._listing: anyio.Event | None = None
+
+    async def _listen(self) -> None:
+        await self._channel.read(self._limit, self._hear)
+        self._break("WORKER_EXITED", "the worker's process has ended or closed its channel")
+        if self._listing is not None:
+            self._listing.set()
+
+    def _hear(self, kind: str, id: str, data: dict[str, Any] | ContractError) -> None:
+        if kind in ("response", "report") and (call := self._pending.get(id)):
+            if isinstance(data, ContractError):
+                call.end(invalid_reply(str(data)))
+            else:
+                call.hear(data)
+        elif kind == "workers" and self._listing is not None:
+            self._listed = data
+            self._listing.set()
+
+    def _dump(self, envelope: JsonObject) -> bytes:
+        return dump(packet("request", envelope["id"], envelope=envelope), self._limit)
+
+    async def _room(self, call: Pending) -> None:
+        await self._channel.room()
+
+    def _send(self, call: Pending) -> None:
+        self._channel.send(call.text)
+
+    def _cancel(self, call: Pending) -> None:
+        self._channel.send(dump_json(packet("cancel", call.id)))
+
+    def _grant(self, call: Pending) -> None:
+        self._channel.send(dump_json(packet("more", call.id)))
+
+    async def _directory(self, nodes: list[NodeType[Any, Any] | str]) -> JsonValue:
+        if self._listing is None or self._listing.is_set():
+            self._listing = anyio.Event()
+            self._channel.send(dump_json(packet("list", str(uuid.uuid4()))))
+        code, why = "TIMEOUT", "it did not answer. For a peer that keeps no list, use register_remote"
+        with anyio.move_on_after(max(self._timeout, _STARTUP)):
+            if self._broken is None:
+                await self._listing.wait()
+            if self._broken is None:
+                return self._listed
+            code, why = self._broken.code, self._broken.why
+        message = f"Cannot list the workers behind transport {self.id!r}: {why}."
+        raise TransportError(message, code=code, status="not_sent")
+
+
+async def serve_worker_ipc(
+    runtime: Runtime,
+    channel: socket.socket | None = None,
+    *,
+    max_body_bytes: float = LINE_LIMIT,
+    inline_limit_bytes: float = INLINE_LIMIT,
+    task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
+) -> None:
+    """Serve `runtime`'s own workers on a socket, by default the channel that this process inherited.
+
+    Returns once the runtime has closed and its last reply is sent, or the peer has gone. Cancelling it, or
+    losing the peer, cancels the calls in flight and waits for them.
+    """
+    check_open(runtime)
+    limit = check_bytes("max_body_bytes", max_body_bytes)
+    receiver = Receiver(runtime, limit=limit, inline_limit_bytes=inline_limit_bytes, paced=True)
+    async with kept(_open_server(runtime, receiver, channel)) as ended:
+        task_status.started()
+        await ended.wait()
+
+
+@asynccontextmanager
+async def _open_server(
+    runtime: Runtime, receiver: Receiver, sock: socket.socket | None
+) -> AsyncIterator[anyio.Event]:
+    ended = anyio.Event()
+
+    async def listen(server: _Server) -> None:
+        await channel.read(receiver.limit, server.hear)
+        ended.set()
+
+    async def watch_runtime() -> None:
+        await runtime._engine.wait_closed()
+        ended.set()
+
+    async with open_channel(sock) as channel, anyio.create_task_group() as group:
+        group.start_soon(listen, _Server(runtime, receiver, channel, group))
+        group.start_soon(watch_runtime)
+        yield ended
+        await receiver.close()
+        group.cancel_scope.cancel()
+
+
+class _Server:
+    def __init__(self, runtime: Runtime, receiver: Receiver, channel: Channel, group: TaskGroup) -> None:
+        self._runtime, self._receiver, self._channel, self._group = runtime, receiver, channel, group
+
+    def hear(self, kind: str, id: str, data: dict[str, Any] | ContractError) -> None:
+        if kind == "cancel":
+            self._receiver.cancel(id)
+        elif kind == "more":
+            self._receiver.grant(id)
+        elif kind == "list":
+            self._channel.send(dump_json(packet("workers", id, **write_directory(self._runtime))))
+        elif kind == "request":
+            try:
+                request = read_envelope(None if isinstance(data, ContractError) else data.get("envelope"))
+            except ContractError:
+                request = None
+            if request is not None and request.invocation.id == id:
+                self._group.start_soon(self._answer, request, name=request.invocation.node.name)
+            else:
+                refusal = write_failure("refused", "INVALID_REQUEST")
+                self._channel.send(dump_json(packet("response", id, **refusal)))
+
+    async def _answer(self, request: Request) -> None:
+        def frame(message: dict[str, Any]) -> JsonObject:
+            return packet("report" if "report" in message else "response", request.invocation.id, **message)
+
+        answer = await self._receiver.answer(request, self._send_report, frame)
+        self._channel.send(answer.text)
+        if not self._channel.open:
+            await self._receiver.discard(answer.message)
+
+    async def _send_report(self, text: bytes) -> None:
+        await self._channel.room()
+        self._channel.send(text)

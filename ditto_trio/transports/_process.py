@@ -1,0 +1,124 @@
+"""A worker process that this one starts, calls over IPC, and ends."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import anyio
+import sniffio
+from anyio.abc import Process
+
+from ditto_trio._support.kept import kept
+from ditto_trio.contracts import ConfigError, NodeType, TransportError
+from ditto_trio.runtime import Runtime, WorkerHandle
+from ditto_trio.runtime._checks import check_seconds
+from ditto_trio.sandbox._processes import end_group
+
+from ._caller import TransportOptions
+from ._ipc import create_ipc_transport
+
+_EXIT_TIMEOUT = 5.0  # seconds after the drain for the child to clean up and exit, before it is killed
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerProcess:
+    """A running worker process, and the handles of its workers in the runtime that started it."""
+
+    pid: int
+    workers: Sequence[WorkerHandle]
+
+
+@asynccontextmanager
+async def open_worker_process(
+    runtime: Runtime,
+    target: str,
+    nodes: Iterable[NodeType[Any, Any] | str] = (),
+    *,
+    args: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    drain_timeout: float = 30,
+    **options: Unpack[TransportOptions],
+) -> AsyncIterator[WorkerProcess]:
+    """Run `ditto-trio serve target --ipc`, and register its workers in `runtime`, for an `async with` block.
+
+    `target` is `"module:attribute"`, found from the current folder or beside the running script. `nodes` is
+    as for `register_workers`, `args` holds more options of the command, and `env` replaces the environment.
+    Leaving lets calls in flight go on for `drain_timeout` seconds, or cancels them if the block is being
+    cancelled, and returns when the process and all that it started have ended.
+    """
+    if isinstance(args, str):
+        raise ConfigError(f"args must be a list: write {args.split()!r}.")
+    id = f"process-{uuid.uuid4().hex[:8]}"
+    command = [sys.executable, "-m", "ditto_trio.cli", "serve", target, "--ipc"]
+    command += [f"--host-id={runtime._registry.host_id}", f"--process-id={id}"]
+    command += [f"--backend={sniffio.current_async_library()}"]
+    command += [f"--drain-timeout={check_seconds('drain_timeout', drain_timeout)}", *args]
+
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        # The transport outlives the process, to hear the replies of its drain.
+        async with (
+            create_ipc_transport(id=id, channel=ours, **options) as transport,
+            _child(command, os.environ if env is None else env, theirs) as child,
+        ):
+            try:
+                handles = await transport.register_workers(runtime, nodes)
+            except TransportError as error:
+                message = f"The worker process for {target!r} did not start. Its error output says why."
+                raise TransportError(message, code=error.code, status="not_sent") from error
+            cancelled = False
+            try:
+                yield WorkerProcess(pid=child.pid, workers=handles)
+            except BaseException as error:
+                cancelled = not isinstance(error, Exception)
+                raise
+            finally:
+                for handle in handles:
+                    handle.unregister()
+                runtime._registry.uninstall(transport)
+                if not cancelled:
+                    await _stop(child, signal.SIGTERM, drain_timeout + _EXIT_TIMEOUT)
+
+
+def _child(
+    command: list[str], env: Mapping[str, str], channel: socket.socket
+) -> AbstractAsyncContextManager[Process]:
+    paths = [sys.path[0], *filter(None, [env.get("PYTHONPATH")])]
+    env = {**env, "NODE_CHANNEL_FD": str(channel.fileno()), "NODE_CHANNEL_SERIALIZATION_MODE": "json"}
+    env["PYTHONPATH"] = os.pathsep.join(paths)
+
+    @asynccontextmanager
+    async def run() -> AsyncIterator[Process]:
+        # In a session of its own, so that a terminal's Ctrl-C reaches only this process, which then stops it.
+        with anyio.CancelScope(shield=True), channel:
+            process = await anyio.open_process(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=None,
+                stderr=None,
+                pass_fds=[channel.fileno()],
+                start_new_session=True,
+            )
+        try:
+            yield process
+            await _stop(process, signal.SIGINT, _EXIT_TIMEOUT)
+        finally:
+            await end_group(process)
+
+    return kept(run())
+
+
+async def _stop(process: Process, number: int, patience: float) -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError):  # not send_signal, which may reap the child behind asyncio's back
+            os.kill(process.pid, number)
+        with anyio.move_on_after(patience):
+            await process.wait()
