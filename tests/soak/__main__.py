@@ -1,0 +1,165 @@
+"""Put troubled runs through every placement, on both backends, and look for leaks.
+
+python -m tests.soak [RUNS]
+
+Runs fail, are cancelled and are stopped at random, while worker processes are drained, killed and started
+again. Afterwards no task, socket, process or capacity slot may be left, here or in a worker, and the memory
+after the last batch may be no more than a little above that after the first.
+"""
+
+import collections
+import gc
+import os
+import random
+import sys
+import time
+import uuid
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from ditto_trio import DittoError, Graph, RunRecord, Runtime, StopSignal, define_worker
+from tests.support.nats import NatsServer
+from tests.support.placements import Server
+from tests.support.programs import free_port
+
+from .worker import CAPACITY, NODES, census, work
+
+CALLERS, BATCHES = 24, 10
+GROWTH = 1.10  # of Python's allocated blocks, from the first batch to the last
+PLACES = {"direct": 10, "ipc": 5, "nats": 4, "http": 1}  # with the share of the steps that each gets
+
+
+def fork(places):
+    left, right = (f"{place.upper()}.WORK" for place in places)
+    return (
+        Graph("fork")
+        .node("a", "DIRECT.WORK", [], lambda jobs, _: jobs[0])
+        .node("b", left, ["a"], lambda jobs, _: jobs[1])
+        .node("c", right, ["a"], lambda jobs, _: jobs[2])
+        .node("d", "DIRECT.WORK", ["b", "c"], lambda jobs, _: jobs[3])
+    )
+
+
+GRAPHS = {(left, right): fork((left, right)) for left in PLACES for right in PLACES}
+
+
+async def one_run(runtime, rng, tally):
+    graph = GRAPHS[tuple(rng.choices(list(PLACES), list(PLACES.values()), k=2))]
+    jobs = [{"sleep": rng.choice([0, 0, 0.002, 0.02]), "fail": rng.random() < 0.03} for _ in range(4)]
+    record, signal, trouble = (
+        RunRecord(),
+        StopSignal(),
+        rng.choice(["none", "none", "cancel", "stop", "stream"]),
+    )
+    run = partial(runtime.run, graph, jobs, record=record, signal=signal, wait_for_worker=0.1)
+
+    with suppress(DittoError), anyio.move_on_after(rng.uniform(0, 0.05) if trouble == "cancel" else None):
+        if trouble in ("stop", "stream"):
+            async with runtime.stream(run, buffer=2) as events:
+                async for _ in events:
+                    if rng.random() < 0.1:
+                        if trouble == "stream":
+                            break
+                        signal.stop(grace=rng.choice([0, 1]))
+        else:
+            await run()
+    for job, step in zip(jobs, record.steps.values(), strict=False):
+        assert step.status != "running", record
+        assert not (step.status == "succeeded" and job["fail"]), record
+        tally[step.status] += 1
+    tally["runs"] += 1
+
+
+class Place:
+    """A worker process that can be replaced, and its registration."""
+
+    def __init__(self, kind, runtime, broker):
+        self.kind, self.runtime, self.port = kind, runtime, free_port()
+        self.options = {"nats": broker, "prefix": uuid.uuid4().hex, "target": f"{__package__}.worker:{kind}"}
+
+    async def keep(self, rng, task_status):
+        """Run one process until `restart` is set, and then end it, by a drain or by a kill."""
+        self.restart, self.ended = anyio.Event(), anyio.Event()
+        backend = f"--backend={rng.choice(['trio', 'asyncio'])}"
+        async with AsyncExitStack() as stack:
+            server = Server(self.kind, backend, port=self.port, **self.options)
+            await anyio.to_thread.run_sync(stack.enter_context, server)
+            transport = await stack.enter_async_context(server.transport(self.kind))
+            (self.handle,) = await transport.register_workers(self.runtime, NODES[self.kind])
+            task_status.started()
+            await self.restart.wait()
+            drains = rng.random() < 0.7
+            server.terminate() if drains else server.process.kill()
+            assert (await server.exit_status() == 0) == drains
+            await self.handle.close()
+        self.runtime._registry.uninstall(transport)
+        self.ended.set()
+
+    async def check_is_idle(self):
+        """Check that the worker has nothing but the asking call, and all its slots."""
+        pin = self.handle.address.worker_id
+        ask = partial(self.runtime.invoke, f"{self.kind.upper()}.CENSUS", worker_id=pin)
+        async with anyio.create_task_group() as group:
+            for _ in range(CAPACITY):
+                group.start_soon(partial(ask, CAPACITY))  # each returns only once all have begun
+        assert await ask(1) == {"working": 0, "calls": 1}
+
+
+async def soak(runs, broker):
+    rng, tally, blocks = random.Random(1), collections.Counter(), []
+
+    async def call_until(total):
+        while tally["begun"] < total:
+            tally["begun"] += 1
+            await one_run(runtime, rng, tally)
+
+    async def replace(place):
+        await anyio.sleep(0.5)
+        place.restart.set()
+        await place.ended.wait()
+        await processes.start(place.keep, rng)
+        tally["restarts"] += 1
+
+    direct = define_worker("SOAK", nodes={"DIRECT.WORK": work, "DIRECT.CENSUS": census}, concurrency=CAPACITY)
+    tasks = len(anyio.get_running_tasks())
+    async with Runtime(workers={"direct": direct}) as runtime, anyio.create_task_group() as processes:
+        places = [Place(kind, runtime, broker) for kind in ("ipc", "http", "nats")]
+        for place in places:
+            await processes.start(place.keep, rng)
+        for batch in range(1, BATCHES + 1):
+            async with anyio.create_task_group() as group:
+                for _ in range(CALLERS):
+                    group.start_soon(call_until, runs * batch // BATCHES)
+                group.start_soon(replace, places[batch % 3])
+            assert not runtime._engine.calls and not any(worker.active for worker in runtime.workers())
+            for place in places:
+                await place.check_is_idle()
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+        for place in places:
+            place.restart.set()
+    assert len(anyio.get_running_tasks()) == tasks
+    assert blocks[-1] <= blocks[0] * GROWTH, blocks
+    return dict(tally), blocks
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def children():
+    return "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
+
+
+for backend in ("trio", "asyncio"):
+    start, before = time.monotonic(), descriptors()
+    with NatsServer() as nats:
+        tally, blocks = anyio.run(
+            soak, int(sys.argv[1] if sys.argv[1:] else 100_000) // 2, nats, backend=backend
+        )
+    assert (descriptors(), children()) == (before, [])
+    print(f"{backend}: {tally} in {time.monotonic() - start:.0f} s")
+    print(f"  allocated blocks after each batch: {blocks}", flush=True)

@@ -1,0 +1,30 @@
+"""The placement pages and the example work as written."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.docs import BLOCK, ROOT, run_page
+from tests.support.placements import TOKEN, Server
+
+
+@pytest.mark.anyio
+async def test_the_pages_code_runs(broker, tmp_path, monkeypatch):
+    (tmp_path / "app.py").write_text(BLOCK.search((ROOT / "docs/placement.md").read_text("utf-8"))["code"])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("DITTO_TRANSPORT_HTTP_WORKER_TOKEN", TOKEN)
+    servers = [Server(kind, nats=broker, prefix="ditto", target="app:workers") for kind in ("http", "nats")]
+    with servers[0] as web, servers[1]:
+        addresses = {"http://127.0.0.1:8080": web.url, "nats://127.0.0.1:4222": broker.url}
+        assert "transport" in await run_page("docs/placement.md", needs=["child", "http"], replace=addresses)
+        assert len((await run_page("docs/nats.md", needs=["nats"], replace=addresses))["paid"]) == 1
+    del sys.modules["app"]
+
+
+def test_the_example_runs_one_graph_in_every_placement(broker):
+    command = [sys.executable, ROOT / "examples/placement.py", broker.url]
+    done = subprocess.run(command, capture_output=True, text=True)
+    remote = [f"{name}: HELLO from another process" for name in ("IPC", "HTTP", "NATS")]
+    assert (done.stdout.splitlines(), done.stderr) == (["direct: HELLO from this process", *remote], "")
