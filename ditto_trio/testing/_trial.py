@@ -9,6 +9,7 @@ Invariants:
 
 import asyncio
 import functools
+import math
 import sys
 import threading
 import types
@@ -32,6 +33,7 @@ from ._stacks import calling_frames, place, show, waiting_frames
 
 BY_SCOPE, NATIVELY, TWICE = "by scope", "by task.cancel()", "by task.cancel() twice"
 
+_LONG_AGO = -1e300  # before any real deadline, and not the -inf of a scope that is cancelled already
 _DELIVERY_TURNS = 10  # of the event loop, for a native cancellation to get from the scenario to a handler
 
 
@@ -43,6 +45,7 @@ class Trial:
         self.problems: list[str] = []
         self.error: BaseException | None = None
         self.injected_at: str | None = None  # in words
+        self.unshielded = False  # the injection reached the very task that it was made from
         self.leftovers = Leftovers()
         self.visits: Counter[str] = Counter()
         self._running: list[_Visit] = []
@@ -129,7 +132,7 @@ class Trial:
             return False
         self.injected_at = describe()
         if self._way == BY_SCOPE:
-            self._scope.cancel()
+            self.unshielded = self._cancel_scope()
         else:
             self._task.cancel()
         if self._way == TWICE:  # two turns later, when the first has been raised and cleanup has begun
@@ -137,6 +140,18 @@ class Trial:
             loop.call_soon(loop.call_soon, self._task.cancel)
         self._injected_or_ended.set()
         return True
+
+    def _cancel_scope(self) -> bool:
+        """Cancel the scenario, and say whether that is what cancels the running task."""
+        if self.leftovers.on_asyncio:
+            before = anyio.current_effective_deadline()
+            self._scope.cancel()
+            return before > anyio.current_effective_deadline() == -math.inf
+        # Cancelling makes trio notice overdue deadlines behind shields too, so look before it.
+        self._scope.deadline = _LONG_AGO
+        unshielded = anyio.current_effective_deadline() == _LONG_AGO
+        self._scope.cancel()
+        return unshielded
 
 
 class _Visit:
@@ -199,6 +214,7 @@ class _Visit:
     def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
         resume: Callable[[Any], Any] = coroutine.send
         value: Any = None
+        trial = self._trial
         exposed = None  # the await that the injected cancellation can reach, while the handler is still there
         while True:
             try:
@@ -208,12 +224,9 @@ class _Visit:
             frames = self.frames()
             here = place(frames)
             exposed = exposed if exposed == here else None
-            if self._trial.injected_at is None:
-                deadline = anyio.current_effective_deadline()
-                reached = self._reach(f"waiting at {here}", frames)
-                # Only if ours is the scope that cancels this await is it wrong to go on after it.
-                if reached and _in_cancelled_scope() and deadline > anyio.current_time():
-                    exposed = here
+            # Only if ours is the scope that cancels this await is it wrong to go on after it.
+            if trial.injected_at is None and self._reach(f"waiting at {here}", frames) and trial.unshielded:
+                exposed = here
             del frames  # they would keep the handler's variables alive
             try:
                 resume, value = coroutine.send, (yield message)
@@ -249,10 +262,6 @@ def _path(step: StepRun) -> str:
 def _numbered(name: str, seen: Counter[str]) -> str:
     seen[name] += 1
     return name if seen[name] == 1 else f"{name} #{seen[name]}"
-
-
-def _in_cancelled_scope() -> bool:
-    return anyio.current_effective_deadline() == float("-inf")
 
 
 async def _wait(event: threading.Event, seconds: float) -> bool:

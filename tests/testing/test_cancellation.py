@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -226,6 +227,16 @@ async def test_timeout_of_a_handlers_own_is_not_a_swallowed_cancel():
             await anyio.sleep_forever()
 
     assert await check_cancellation(scenario_of(work))
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_swallowed_cancel_is_caught_at_a_sleep_that_is_already_due():
+    async def work(_, ctx):
+        with anyio.CancelScope() as sleep, suppress(trio.Cancelled):
+            sleep.deadline = anyio.current_time()
+            await anyio.sleep_forever()
+
+    assert "swallowed the cancellation" in await failure_of(scenario_of(work))
 
 
 async def retry_for_ever(*_):
