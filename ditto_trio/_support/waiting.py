@@ -1,8 +1,11 @@
 """Waits that no cancellation cuts short. asyncio's `task.cancel()` goes through an anyio shield."""
 
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import anyio
+
+T = TypeVar("T")
 
 
 async def wait_despite_cancel(event: anyio.Event) -> None:
@@ -18,20 +21,48 @@ async def wait_despite_cancel(event: anyio.Event) -> None:
         raise cancellation
 
 
-async def run_despite_cancel(async_fn: Callable[[], Awaitable[object]]) -> None:
-    """Run a cleanup to its end. A native cancellation that arrives meanwhile is raised afterwards."""
-    errors: list[Exception] = []
+async def in_child_task(async_fn: Callable[[], Awaitable[T]]) -> T:
+    """Await `async_fn` where its shields hold. A cancellation reaches it, waits, and wins over its error."""
+    results: list[T] = []
+    errors: list[BaseException] = []
 
     async def run() -> None:
-        with anyio.CancelScope(shield=True):
-            try:
-                await async_fn()
-            except Exception as error:
-                errors.append(error)
+        try:
+            results.append(await async_fn())
+        except Exception as error:
+            errors.append(error)  # raised in the group, it would replace a native cancellation
 
     # A task group waits for its child however often the parent is cancelled.
-    with anyio.CancelScope(shield=True):
+    try:
         async with anyio.create_task_group() as group:
             group.start_soon(run)
+    except BaseExceptionGroup as interrupts:
+        errors.insert(0, first_error(interrupts))  # Ctrl-C must not come out as a group
+    else:
+        await anyio.lowlevel.checkpoint_if_cancelled()
     if errors:
         raise errors[0]
+    return results[0]
+
+
+async def in_thread(fn: Callable[[], T]) -> T:
+    """Call `fn` in a thread that is never abandoned."""
+    return await in_child_task(lambda: anyio.to_thread.run_sync(fn))
+
+
+async def run_despite_cancel(async_fn: Callable[[], Awaitable[object]]) -> None:
+    """Run a cleanup to its end. A native cancellation that arrives meanwhile is raised afterwards."""
+
+    async def shielded() -> None:
+        with anyio.CancelScope(shield=True):
+            await async_fn()
+
+    with anyio.CancelScope(shield=True):
+        await in_child_task(shielded)
+
+
+def first_error(error: BaseException) -> BaseException:
+    """Give the first error inside any depth of exception groups."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -7,13 +7,13 @@ from typing import Literal, TypeAlias
 
 import anyio
 
+from ditto_trio._support.waiting import in_thread
 from ditto_trio.config import SandboxPolicy
 from ditto_trio.config._policy import LISTS, PERMISSION_PREFIX, SWITCHES, origin_of
 from ditto_trio.contracts import ConfigError, ContractError, DittoError, PermissionDeniedError
 
 from . import _files
 from ._executor import CommandResult, SandboxExecutor
-from ._tasks import in_thread
 
 Permission: TypeAlias = Literal["read", "write", "execute", "tools", "mcp", "skills", "network"]
 

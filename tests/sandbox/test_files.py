@@ -1,4 +1,6 @@
+import asyncio
 import os
+import threading
 
 import anyio
 import pytest
@@ -144,3 +146,21 @@ async def test_a_subfolder_that_cannot_be_entered_is_never_lost_silently(sandbox
     assert sorted(error.code for error in errors) == ["FILE_ERROR", "PERMISSION_DENIED"]
     with pytest.raises(SandboxError, match="Cannot list 'locked': Permission denied"):
         await sandbox.list_files(exclude=["outside"])
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_native_cancel_wins_over_a_write_that_fails_meanwhile(sandbox, monkeypatch):
+    started, cancelled = anyio.Event(), threading.Event()
+
+    def disk_full(*_):
+        anyio.from_thread.run_sync(started.set)
+        cancelled.wait()
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", disk_full)
+    task = asyncio.create_task(sandbox.write_text("a", "new"))
+    await started.wait()
+    task.cancel()
+    cancelled.set()
+    await asyncio.wait([task])
+    assert task.cancelled()

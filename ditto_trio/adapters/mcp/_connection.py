@@ -15,7 +15,7 @@ from mcp import Client, MCPError, types
 from mcp.client import Transport
 from mcp.shared.exceptions import ConnectionClosedError
 
-from ditto_trio._support.waiting import wait_despite_cancel
+from ditto_trio._support.waiting import first_error, wait_despite_cancel
 from ditto_trio.config._rules import SECONDS
 from ditto_trio.contracts import ErrorInfo, JsonObject, JsonValue, Reference
 from ditto_trio.workers.interaction import InteractionError, ToolResult
@@ -34,7 +34,7 @@ class McpConnection:
     def __init__(self, label: str) -> None:
         self._label = label
         self._client: Client | None = None
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
         self._scope = anyio.CancelScope(shield=True)
         self._settled = anyio.Event()
         self._closing = anyio.Event()
@@ -88,9 +88,7 @@ class McpConnection:
                     self._settled.set()
                     await self._closing.wait()
         except Exception as error:
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            self._failure = error
+            self._failure = first_error(error)
         finally:
             self._client = None
             self._settled.set()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import anyio
 
 from ditto_trio._support.http import HttpClient
+from ditto_trio._support.waiting import first_error
 from ditto_trio.config._rules import SECONDS
 from ditto_trio.contracts import DittoError, ErrorInfo, NodeResult, NodeType, from_json
 from ditto_trio.runtime import WorkerContext, WorkerDefinition, define_worker
@@ -128,8 +129,7 @@ def _handler(
 
 
 def _describe(failure: BaseException, node: NodeType[Any, Any]) -> ErrorInfo:
-    while isinstance(failure, BaseExceptionGroup):  # from a strategy's or a provider's own nursery
-        failure = failure.exceptions[0]
+    failure = first_error(failure)  # a strategy or a provider may have a nursery of its own
     if isinstance(failure, DittoError):
         return ErrorInfo(
             code=failure.code, message=str(failure), retryable=getattr(failure, "retryable", None)
@@ -224,7 +224,8 @@ class _Call:
 
             provider = HttpProvider(name, self.config.providers[name], services.sandbox, self.replica.http)
         # The default model belongs to the default provider.
-        fallback = default.model if default and default.provider == name else configured and configured.model
+        owner = default if default and default.provider == name else configured
+        fallback = owner.model if owner else None
         model = Model(provider, replace(asked, provider=name, model=asked.model or fallback), input.metadata)
         if self.replica.budget is not None:
             model.limit(self.replica.budget)

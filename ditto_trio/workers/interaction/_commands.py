@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ditto_trio._support.waiting import in_thread
 from ditto_trio.config._sections import Commands
 from ditto_trio.contracts import ErrorInfo, JsonObject, PermissionDeniedError
 from ditto_trio.runtime import WorkerContext
 from ditto_trio.sandbox import SandboxError
 from ditto_trio.sandbox._files import resolve
-from ditto_trio.sandbox._tasks import in_thread
 
 from ._contracts import ToolError, ToolResult
 from ._tools import RegisteredTool
