@@ -124,7 +124,7 @@ async def ask(plan: Plan, question: str, has_model: bool) -> None:
         request = infer.SampleInput(messages=[Message(role="system", content=INSTRUCTIONS), prompt])
         (await plan.invoke(infer.SAMPLE, request)).unwrap()
     elif passages:
-        note("For a written answer, name a model in DITTO_WORKER_INFER_MODEL: see docs/configuration.md.")
+        note("For a written answer, name a provider in DITTO_SHARED_PROVIDERS: see docs/models.md.")
 
 
 async def main(folder: Path, question: str) -> None:
@@ -140,10 +140,11 @@ async def main(folder: Path, question: str) -> None:
             ditto.define_worker("DOCS", nodes={LIST: list_documents, READ: read}),
             ditto.create_memory_worker(store=store),
             ditto.create_context_worker(),
-            ditto.create_infer_worker(),
+            ditto.create_infer_worker(timeout=300),  # a model on a CPU needs more than the default
         ]
         async with ditto.Runtime(config=config, workers=workers) as runtime:
-            work = partial(runtime.plan, ask, question, bool(config.model), signal=stop, max_graphs=math.inf)
+            has_model = bool(config.providers)
+            work = partial(runtime.plan, ask, question, has_model, signal=stop, max_graphs=math.inf)
             async with runtime.stream(work) as events:
                 async for event in events:
                     if event.kind == "report" and event.payload["type"] == "text_delta":

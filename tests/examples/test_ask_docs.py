@@ -100,7 +100,7 @@ async def test_best_passage_comes_first_and_files_that_cannot_be_read_are_named(
     *skipped, advice = result.err.splitlines()
     named = [line.split("'")[1] for line in skipped]
     assert named == ["binary.txt", "dangling.md", "latin.txt", "outside.md", "pipe.md"]
-    assert "DITTO_WORKER_INFER_MODEL" in advice
+    assert "DITTO_SHARED_PROVIDERS" in advice
 
 
 @one_backend
@@ -179,6 +179,15 @@ async def test_models_answer_is_streamed_after_the_passages_that_it_cites(ask, f
     prompt = server.requests[0].json["messages"][-1]["content"]
     assert prompt.startswith(ANSWER)
     assert prompt.endswith(QUESTION)
+
+
+@one_backend
+async def test_only_provider_is_used_without_being_named_the_default(ask, folder):
+    async with serve(openai_reply("They finish [1].")) as server:
+        env = {name: value for name, value in server.env().items() if "INFER_MODEL" not in name}
+        result = await ask(folder, env=env | {"DITTO_SHARED_PROVIDER_FAKE_MODEL": "small"})
+    assert result.out.endswith("\n\nThey finish [1].\n")
+    assert server.requests[0].json["model"] == "small"
 
 
 async def test_ctrl_c_stops_the_model_mid_answer(ask, folder):
