@@ -1,6 +1,5 @@
 """CONTEXT: the working set of a turn. Load it, update it, and select or compress it to fit a budget."""
 
-from ._compress import Compressor
 from ._contracts import (
     COMPRESS,
     LOAD,
@@ -18,9 +17,8 @@ from ._contracts import (
     SelectStrategy,
     UpdateInput,
 )
-from ._edit import ReferenceResolver
 from ._messages import to_messages
-from ._policy import ContextPolicy, TokenEstimator
+from ._policy import ContextPolicy
 from ._rag import RagCandidate, create_rag_strategy
 from ._select import Selector
 from ._state import ContextStateStore, InMemoryContextStore, StoredContext
@@ -32,7 +30,6 @@ __all__ = [
     "SELECT",
     "UPDATE",
     "CompressInput",
-    "Compressor",
     "Context",
     "ContextError",
     "ContextIngress",
@@ -44,12 +41,10 @@ __all__ = [
     "InMemoryContextStore",
     "LoadInput",
     "RagCandidate",
-    "ReferenceResolver",
     "SelectInput",
     "SelectStrategy",
     "Selector",
     "StoredContext",
-    "TokenEstimator",
     "UpdateInput",
     "create_context_worker",
     "create_rag_strategy",

@@ -1,6 +1,6 @@
 """INTERACTION: tools, MCP servers, what came back from them, and delivering the final output."""
 
-from ._approval import Approver, ask_for_approval
+from ._approval import ask_for_approval
 from ._brave import create_brave_search_provider
 from ._commands import create_read_only_command_tools
 from ._contracts import (
@@ -34,7 +34,6 @@ __all__ = [
     "OBSERVE",
     "OUTPUT",
     "TOOL",
-    "Approver",
     "Artifact",
     "ExternalResult",
     "InteractionError",
