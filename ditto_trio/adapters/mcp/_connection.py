@@ -125,7 +125,7 @@ async def connect(
         raise raised
 
 
-def _why(failure: Exception | None, timeout: float) -> str:
+def _why(failure: BaseException | None, timeout: float) -> str:
     if failure is None:
         return f"did not answer within {timeout:g} s. If it is slow to start, raise connect_timeout"
     if isinstance(failure, OSError):
