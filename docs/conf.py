@@ -12,3 +12,14 @@ autodoc_member_order = "bysource"
 autodoc_typehints_format = "short"
 python_use_unqualified_type_names = True
 python_maximum_signature_line_length = 100
+
+
+def _unlink_builtin_type(app, doctree):
+    """Keep `type[T]` in a signature from being linked to some class's field named `type`."""
+    for reference in list(doctree.findall(lambda node: node.tagname == "pending_xref")):
+        if reference["reftarget"] == "type":
+            reference.replace_self(reference.children)
+
+
+def setup(app):
+    app.connect("doctree-read", _unlink_builtin_type)

@@ -18,13 +18,17 @@ _COMMANDS: list[str] = [
 ]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and give its exit status: 0, 1 after an error, or 130 after Ctrl-C."""
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ditto-trio", description="Serve workers, and look into runs.")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         importlib.import_module(f"{__package__}._{name}").add_parser(subparsers)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and give its exit status: 0, 1 after an error, or 130 after Ctrl-C."""
+    arguments = build_parser().parse_args(argv)
     try:
         arguments.run(arguments)
     except DittoError as error:

@@ -17,17 +17,15 @@ class ScriptedProvider:
 
     A reply is one of these pieces, or a list of them, which are played in order:
 
-    | Piece | Effect |
-    |---|---|
-    | a string | streamed as one text delta |
-    | a mapping or a dataclass | streamed as JSON text, for structured output |
-    | a `ToolCall` | an action request |
-    | a `Usage` | the reply's usage, in place of `usage` |
-    | a number | waits that many seconds; `math.inf` hangs until cancelled |
-    | an `anyio.Event` | waits for it |
-    | an exception | raised; an `InferError` keeps its code |
-    | a `SampleOutput` | returned as it is |
-    | a function, async or not | called with the request; what it returns, if anything, is played |
+    - a string: streamed as one text delta
+    - a mapping or a dataclass: streamed as JSON text, for structured output
+    - a `ToolCall`: an action request
+    - a `Usage`: the reply's usage, in place of `usage`
+    - a number: waits that many seconds; `math.inf` hangs until cancelled
+    - an `anyio.Event`: waits for it
+    - an exception: raised; an `InferError` keeps its code
+    - a `SampleOutput`: returned as it is
+    - a function, async or not: called with the request; what it returns, if anything, is played
 
     With `repeat` the script starts again at its end. Otherwise a further request fails as SCRIPT_EXHAUSTED.
     """
