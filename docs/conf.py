@@ -22,4 +22,5 @@ def _unlink_builtin_type(app, doctree):
 
 
 def setup(app):
+    """Be called by Sphinx, as for an extension."""
     app.connect("doctree-read", _unlink_builtin_type)

@@ -22,10 +22,10 @@ async def main() -> None:
             print("timeout:", record.stop_reason)
 
         record = RunRecord()
-        task = asyncio.create_task(runtime.invoke("JOB.NAP", 60, record=record))
-        await asyncio.sleep(0.05)
-        task.cancel()
-        await asyncio.wait([task])
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(runtime.invoke("JOB.NAP", 60, record=record))
+            await asyncio.sleep(0.05)
+            task.cancel()
         print("cancel:", record.stop_reason)
 
 

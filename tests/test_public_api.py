@@ -92,7 +92,8 @@ def command_line(parser):
 def stored_formats():
     fixtures = [path for path in SNAPSHOT.parent.rglob("*") if re.search(r"-v?\d+$", path.stem)]
     for path in sorted(fixtures):
-        yield f"format {path.relative_to(SNAPSHOT.parent)} sha256={hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        yield f"format {path.relative_to(SNAPSHOT.parent)} sha256={digest}"
 
 
 def public_api():

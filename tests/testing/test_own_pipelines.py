@@ -64,7 +64,7 @@ async def test_compensation_example_leaves_no_charge_wherever_it_is_cancelled():
     assert {"fulfil/charge", "fulfil/charge #2", "fulfil/ship", "undo/refund"} == steps_in(names)
 
 
-@pytest.mark.parametrize(("name", "anyio_backend"), [("embed_trio", "trio")])
+@pytest.mark.parametrize(("name", "anyio_backend"), [("embed_trio", "trio"), ("embed_asyncio", "asyncio")])
 async def test_embedding_example_is_safe_to_cancel(name, anyio_backend):
     before = signal.getsignal(signal.SIGTERM)
     try:
