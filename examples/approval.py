@@ -41,9 +41,8 @@ async def main() -> None:
             results = await runtime.run(refund, "order 17", checkpoint=Checkpoint(store, "order-17"))
         except RunPausedError as pause:
             for question in pause.questions:
-                print(
-                    f"{question.content} To approve: ditto-trio runs answer runs.db order-17 {question.id} true"
-                )
+                command = f"ditto-trio runs answer runs.db order-17 {question.id} true"
+                print(f"{question.content} To approve: {command}")
         else:
             print("refunded" if "pay" in results else "refused")
 

@@ -96,7 +96,7 @@ class Database:
             return await self._run("BEGIN IMMEDIATE", body)
 
     async def write_briefly(self, body: Callable[[sqlite3.Connection], T]) -> T:
-        """Like `write`, but cheaper: once `body` has begun, a cancellation waits and does not interrupt it."""
+        """Like `write`, but cheaper: once `body` has begun, a cancellation waits for its end."""
         async with self._writing:
             return await self._run("BEGIN IMMEDIATE", body, brief=True)
 

@@ -189,7 +189,9 @@ async def _run(steps: Steps, header: Entry, work: Callable[[Journal], Awaitable[
             raise
         if steps.error is not None or journal.paused:  # a plan has swallowed it
             raise steps.error or journal.pause_error()
-        if steps.end() and replay.end(left_open=journal.left_open):
+        if replay.has_gaps:
+            status = "interrupted"
+        elif steps.end() and replay.end(left_open=journal.left_open):
             status = "finished"
             if not steps.finished:
                 steps.writer.put("run", entry_text(header | {"finished": True}))

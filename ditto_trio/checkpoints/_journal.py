@@ -1,5 +1,6 @@
 """What the runtime sees of an open durable run."""
 
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -38,11 +39,17 @@ class RunJournal:
         given = self._recognise(f"An argument of the plan {name!r}", args, opaque=True)
         return RunJournal(self._replay, self._key_of([name, given]))
 
-    def for_cleanup(self, plan: Call) -> "RunJournal | None":
+    def for_cleanup(self, plan: Call, *, diverted: bool) -> "RunJournal | None":
         # A run that is finished, changed or another's has nothing to clean up: its journal refuses the steps.
         if self._steps.error is not None or self._steps.finished:
             return self
-        return None if self.paused or self._replay.outermost(plan).stopping() else self
+        if self._replay.outermost(plan).stopping():
+            # Nothing that is raised during a stop is final, and nor is a path that it leads the plan down.
+            repeatable = not diverted and sys.exception() is None and self._replay.on_stored_path
+        else:
+            repeatable = not (diverted and self.paused)
+        self._replay.has_gaps |= not repeatable
+        return self if repeatable else None
 
     def leave_open(self) -> None:
         self.left_open = True

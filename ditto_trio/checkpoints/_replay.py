@@ -2,7 +2,8 @@
 
 Invariants:
 
-1. Stored outcomes reach the plan in the order they first did, so that races have the same winners.
+1. Outcomes reach the plan one at a time, and stored ones in the order they first did, so that races have
+   the same winners.
 2. No step runs until the replay has caught up with everything stored. A plan that has changed never does
    catch up, so it gets an error before it can repeat an effect.
 3. An error, a cancellation or a failed result is final only once the plan builds on it, by starting another
@@ -35,6 +36,7 @@ Execute: TypeAlias = Callable[[], Awaitable[Results]]
 # this many seconds longer than they first took to do so has diverged.
 PATIENCE = 5.0
 _POLL = 0.05
+_TURNS_TO_SETTLE = 30
 
 _ADVICE = (
     "A plan must start the same graphs with the same inputs every time: get ids, times and random values "
@@ -67,6 +69,7 @@ class Replay:
         self._awaited_in_sequence = Counter(graph["sequence"] for graph in self._awaited.values())
         ended = sorted((graph["ended"], key) for key, graph in self._awaited.items() if "ended" in graph)
         self._turns = OrderedDict((key, anyio.Event()) for _, key in ended)
+        self._starts = deque(sorted((graph["began"], key) for key, graph in self._awaited.items()))
         self._caught_up = anyio.Event()
         self._progress = 0
         # Counts starts and ends, across resumes.
@@ -74,8 +77,17 @@ class Replay:
         self._opened_at = time.monotonic()
         self._unstored: deque[_Setback] = deque()
         self._passed_by: list[_Setback] = []  # made final by a graph of another task
+        self._during_stop: list[_Setback] = []  # final only if the plan finishes all the same
+        self._latest_end = 0  # of the outcomes that the plan has been given
+        self._serving = anyio.Lock(fast_acquire=True)
+        self.has_gaps = False  # a cleanup has run that is not stored
         self._latest_start = 0  # of the graphs that were not just cancelled
         self._advance()
+
+    @property
+    def on_stored_path(self) -> bool:
+        """Whether a resume would be led to where the plan now is."""
+        return self._caught_up.is_set() and not self._during_stop and not self.has_gaps
 
     def outermost(self, call: Call) -> Call:
         """Give the call whose stop is the whole run's, and not one that a plan has brought about."""
@@ -89,7 +101,7 @@ class Replay:
         if awaited := self._awaited.pop(run.key, None):
             self._awaited_in_sequence[awaited["sequence"]] -= 1
             self._advance()
-        elif not stored and sequence and (self._awaited_in_sequence[sequence] or self.steps.finished):
+        elif not stored and sequence and self._awaited_in_sequence[sequence]:
             await anyio.lowlevel.checkpoint_if_cancelled()
             raise self._diverged(run, sequence)
 
@@ -116,23 +128,46 @@ class Replay:
     async def _execute(self, run: GraphRun, execute: Execute, root: Call, begun: Entry) -> Results:
         started_at = time.monotonic()
         try:
-            results = await execute()
+            results = await self._in_turn(execute, begun)
         except Exception as error:
             self._served(begun)
-            if run.call.reason != "paused" and not root.stopping():
-                self._set_back(run, begun, {"outcome": "raised"}, error)
+            if run.call.reason != "paused":
+                self._set_back(run, begun, {"outcome": "raised"}, error, stopping=root.stopping())
             raise
         except BaseException:
-            if not root.stopping():
-                lead = round(begun["lead"] + time.monotonic() - started_at, 3)
-                self._set_back(run, begun, {"outcome": "cancelled", "lead": lead}, None)
+            lead = round(begun["lead"] + time.monotonic() - started_at, 3)
+            self._set_back(run, begun, {"outcome": "cancelled", "lead": lead}, None, stopping=root.stopping())
             raise
         self._served(begun)
         if has_loose_ends(run):
-            self._set_back(run, begun, {"outcome": "returned"}, None)
+            self._set_back(run, begun, {"outcome": "returned"}, None, stopping=False)
         else:
             self._put(run.key, begun | {"outcome": "returned", "ended": self._tick()})
         return results
+
+    async def _in_turn(self, execute: Execute, begun: Entry) -> Results:
+        try:
+            results = await execute()
+        except Exception:
+            await self._take_turn(begun)
+            raise
+        await self._take_turn(begun)
+        return results
+
+    async def _take_turn(self, begun: Entry) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._serving.acquire()
+        try:
+            await self._keep_distance(begun)
+            self._latest_end = self._tick()
+        finally:
+            self._serving.release()
+
+    async def _keep_distance(self, graph: Entry) -> None:
+        """Let the previous outcome get out of its inner plans and task groups, or it may be overtaken."""
+        if graph["began"] < self._latest_end:
+            for _ in range(_TURNS_TO_SETTLE):
+                await anyio.lowlevel.cancel_shielded_checkpoint()
 
     def _tick(self) -> int:
         self._clock += 1
@@ -142,10 +177,13 @@ class Replay:
         _last_served.set(time.monotonic())
         self._latest_start = max(self._latest_start, graph["began"])
 
-    def _set_back(self, run: GraphRun, begun: Entry, outcome: Entry, error: Exception | None) -> None:
+    def _set_back(
+        self, run: GraphRun, begun: Entry, outcome: Entry, error: Exception | None, *, stopping: bool
+    ) -> None:
         self.steps.pauses.forget(run)
         task = anyio.get_current_task().id
-        self._unstored.append(_Setback(run.key, begun, outcome | {"ended": self._tick()}, error, task))
+        setback = _Setback(run.key, begun, outcome | {"ended": self._tick()}, error, task)
+        (self._during_stop if stopping else self._unstored).append(setback)
 
     def _build_on(self, moment: int) -> None:
         while self._unstored and self._unstored[0].outcome["ended"] <= moment:
@@ -168,6 +206,7 @@ class Replay:
             raise self.steps.changed(f"its plan has returned without {self._first_awaited(None)}. {_ADVICE}")
         if left_open or any(setback.outcome["outcome"] == "returned" for setback in self._unstored):
             return False
+        self._unstored += self._during_stop
         self._build_on(self._clock)
         return True
 
@@ -196,6 +235,8 @@ class Replay:
                     if stored["outcome"] != "raised" or self.steps.error or root.stopping():
                         raise
             await self._wait(run, root, self._turns[run.key], shield=True)
+            await self._keep_distance(stored)
+            self._latest_end = stored["ended"]
         finally:
             del self._turns[run.key], self.steps.repeats[run]
             self._advance()
@@ -210,8 +251,13 @@ class Replay:
 
     def _advance(self) -> None:
         self._progress += 1
+        while self._starts and self._starts[0][1] not in self._awaited:
+            self._starts.popleft()
         if self._turns:
-            next(iter(self._turns.values())).set()
+            key, turn = next(iter(self._turns.items()))
+            # An outcome also waits for the graphs that began before it, or it might keep them from starting.
+            if not self._starts or self._starts[0][0] > self._stored[key]["ended"]:
+                turn.set()
         elif not self._awaited and not self.steps.finished:
             self._caught_up.set()
 
@@ -219,7 +265,7 @@ class Replay:
         """Wait for `event`. Give false if the run is stopped first."""
         progress, still = self._progress, 0.0
         while True:
-            if root.stopping():
+            if root.stopping() and run.call.kind != "cleanup":
                 if root.reason in STOPS:
                     return False
                 await anyio.lowlevel.checkpoint_if_cancelled()

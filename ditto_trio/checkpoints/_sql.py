@@ -94,7 +94,7 @@ class SqlCheckpointStore(CheckpointStore, ABC):
             if not self._sql(db, _RENEW, lease, run_id, owner).rowcount:
                 raise CheckpointError(
                     f"Run {run_id!r} was taken over or deleted while this process stalled for longer than "
-                    "its lease. If handlers block the event loop, move that work to a thread, or raise lease=.",
+                    "its lease. Move work that blocks the event loop to a thread, or raise lease=.",
                     code="CLAIM_LOST",
                 )
             for key, value in entries.items():

@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import functools
 import json
 import os
 from collections.abc import Awaitable, Callable, Sequence
@@ -34,7 +33,7 @@ def add_parser(subparsers: Any) -> None:
         parser.add_argument("store", help="a SQLite file, or a postgresql:// URL")
         if action is not _list:
             parser.add_argument("run_id", metavar="run", help="the run's id")
-        parser.set_defaults(run=functools.partial(anyio.run, _in_store, action))
+        parser.set_defaults(run=lambda arguments: anyio.run(_in_store, action, arguments))
         return parser
 
     add("list", _list, "List the runs.").add_argument("--json", action="store_true", help="print JSON")

@@ -41,8 +41,11 @@ class Journal(Protocol):
     def nested(self, name: str, args: tuple[Any, ...]) -> "Journal":
         """Give the journal of a plan that this one's plan starts."""
 
-    def for_cleanup(self, plan: "Call") -> "Journal | None":
-        """Give the journal of a cleanup: none during a stop or a pause, as a resume will not come to it."""
+    def for_cleanup(self, plan: "Call", *, diverted: bool) -> "Journal | None":
+        """Give the journal of a cleanup: none if a stop or a pause led to it, as a resume goes another way.
+
+        `diverted` says that one of those has been raised in the plan.
+        """
 
     def leave_open(self) -> None:
         """Note that this plan returns a failure as its result, so that calling again tries again."""

@@ -55,6 +55,7 @@ class Plan:
         # A pause concerns the whole durable run, so nested plans keep this state in the outermost one.
         self._root: Plan = outer._root if outer and call.options.checkpoint is None else self
         self._paused = False
+        self._diverted = False  # a stop or a pause has been raised in a plan's function
         self._graphs_running = 0
         self._idle: anyio.Event | None = None
 
@@ -118,15 +119,16 @@ class Plan:
         """Run a graph even after a stop, a cancellation or the close deadline, outside the budget.
 
         After `timeout` seconds its steps are cancelled, with no grace, and `StepTimeoutError` is raised.
-        A checkpoint stores it like any graph, unless the run is stopping or pausing.
+        A checkpoint stores it like any graph, unless a stop, a cancellation or a pause has led to it.
         """
         self._check_running()
         pins, limit = self._pins_of(graph), self._launcher.limit(self._concurrency)
         self._launcher.check(graph, pins)
+        diverted = self._root._diverted
 
         def main(call: Call) -> Awaitable[Results]:
             call.graceless, call.hidden_deadline = True, math.inf
-            call.journal = call.journal and call.journal.for_cleanup(self._call)
+            call.journal = call.journal and call.journal.for_cleanup(self._call, diverted=diverted)
             return execute(GraphRun(call, graph, input, pins), limit)
 
         with anyio.move_on_after(check_seconds("timeout", timeout), shield=True):
@@ -159,7 +161,7 @@ class Plan:
                 return await start()
             except RunStoppedError as error:
                 if self._call.reason in STOPS:  # and not just a signal of that one graph
-                    self._latched = self._latched or error
+                    self._latched, root._diverted = self._latched or error, True
                 raise
             except DittoError as error:
                 if not (error.code in PAUSE_CODES and self._call.journal and self._call.journal.paused):
@@ -178,8 +180,9 @@ class Plan:
             if root._graphs_running:
                 root._idle = root._idle or anyio.Event()
                 await root._idle.wait()
-            self._latched = self._call.journal.pause_error()
+            self._latched, root._diverted = self._call.journal.pause_error(), True
         elif self._latched is None:
+            root._diverted = True
             self._latched = RunStoppedError(
                 f"The plan {self._call.name!r} was stopped.", reason=self._call.reason or ""
             )

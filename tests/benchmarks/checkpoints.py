@@ -30,6 +30,16 @@ async def add(count, ctx):
     return count + 1
 
 
+async def adding(plan, size, tasks):
+    async def add_up(start):
+        for count in range(start, size, tasks):
+            await plan.run(ONE_STEP, count)
+
+    async with anyio.create_task_group() as group:
+        for start in range(tasks):
+            group.start_soon(add_up, start)
+
+
 def our_call(runtime, workload, size):
     if workload == "loop":
         loop = Loop(
@@ -40,6 +50,10 @@ def our_call(runtime, workload, size):
             max_iterations=size,
         )
         return partial(runtime.loop, loop, 0)
+    if workload.endswith("plan"):
+        return partial(
+            runtime.plan, adding, size, 10 if workload == "concurrent plan" else 1, max_graphs=size
+        )
     graph = Graph(workload)
     for n in range(size):
         needs = [f"s{n - 1}"] if n and workload == "chain" else []
@@ -128,6 +142,15 @@ def compare():
             print(f"{f'{workload} of {size}':<16}{name:<20}{cpu:8.0f}{wall:8.0f}{ratio:>22}")
 
 
+def plans():
+    print(f"\n{'per graph of one step':<36}{'µs CPU':>8}")
+    for workload in ("plan", "concurrent plan"):
+        for backend in ("asyncio", "trio"):
+            measure = partial(anyio.run, ours, workload, 300, backend=backend)
+            cpu = statistics.median(in_new_file(measure)[0] for _ in range(ROUNDS))
+            print(f"{workload:<16}{backend:<20}{cpu:8.0f}")
+
+
 def growth():
     print(f"\n{'per round of a loop':<24}{'µs CPU':>8}{'bytes':>8}{'µs CPU to replay':>18}")
     for size in (1_000, 10_000):
@@ -141,4 +164,5 @@ def growth():
 
 if __name__ == "__main__":
     compare()
+    plans()
     growth()

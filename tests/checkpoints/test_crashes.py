@@ -34,9 +34,10 @@ def check_every_crash(scenario, *arguments):
     assert {decision for each in trials for decision in each["decisions"]} == {"settle", "retry"}
 
 
-@pytest.mark.parametrize("scenario", EXPECTED)
-def test_every_effect_happens_once_wherever_the_process_dies(scenario, anyio_backend, tmp_path):
-    check_every_crash(scenario, anyio_backend, tmp_path)
+# A run dies on the backend that is named here, and resumes on the other.
+@pytest.mark.parametrize(("scenario", "backend"), [*zip(EXPECTED, ["asyncio", "trio"] * 2, strict=True)])
+def test_every_effect_happens_once_wherever_the_process_dies(scenario, backend, tmp_path):
+    check_every_crash(scenario, backend, tmp_path)
 
 
 def test_the_same_holds_in_postgres(postgres_dsn, tmp_path):

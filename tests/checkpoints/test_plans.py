@@ -61,8 +61,7 @@ async def test_concurrent_graphs_end_in_their_first_order_however_they_start(job
         for name in "bca":
             await gates[name].started.wait()
             gates[name].opened.set()
-            while name not in [step.output for step in (await job.checkpoint.inspect()).steps]:
-                await anyio.sleep(0.002)
+            await job.until(lambda state, name=name: name in [step.output for step in state.steps])
             await anyio.wait_all_tasks_blocked()
 
     async with anyio.create_task_group() as group:
@@ -209,8 +208,7 @@ async def test_a_cleanup_during_a_stop_runs_and_is_not_stored(job):
 
 async def test_concurrent_graphs_drain_before_a_pause_which_lists_all_their_questions(job):
     async def outlasts_the_questions(ctx):
-        while len((await job.checkpoint.inspect()).questions) < 2:
-            await anyio.sleep(0.002)
+        await job.until(lambda state: len(state.questions) == 2)
         return "C"
 
     for name in "ab":
@@ -274,3 +272,153 @@ async def test_a_plans_arguments_are_its_input_except_those_that_are_not_data(jo
     with pytest.raises(CheckpointError, match="another input"):
         await job.call("plan", plan, object(), "b")
     assert job.ran == {"a": 1}
+
+
+async def test_an_outcome_has_time_to_leave_its_inner_plans_before_the_next_is_replayed(job):
+    deep_ended = anyio.Event()
+
+    async def comes_second(ctx):
+        await deep_ended.wait()
+
+    async def nested(plan, depth):
+        return await (plan.plan(nested, depth - 1) if depth else plan.invoke(WORK, "deep"))
+
+    async def plan(plan):
+        order = []
+
+        async def deep():
+            order.append(await nested(plan, 3))
+            deep_ended.set()
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(deep)
+            order.append(await plan.invoke(WORK, "shallow"))
+        return order
+
+    job.script("shallow", comes_second)
+    assert [await job.call("plan", plan) for _ in range(2)] == [["DEEP", None]] * 2
+
+
+@pytest.mark.parametrize("rest", ["", "b"])
+async def test_a_cleanup_that_a_stop_did_not_bring_about_is_stored(job, rest):
+    signal = StopSignal()
+
+    async def stops(ctx):
+        signal.stop()
+
+    async def plan(plan):
+        try:
+            await plan.invoke(WORK, "a")
+        finally:
+            await plan.cleanup(steps("tidy"), None, timeout=60)
+        return await in_turn(plan, rest)
+
+    job.script("a", stops)
+    with suppress(RunStoppedError):
+        await job.call("plan", plan, signal=signal)
+    assert await job.call("plan", plan) == list(rest.upper())
+    assert job.ran == dict.fromkeys(["a", "tidy", *rest], 1)
+
+
+async def test_a_cleanup_beside_a_question_is_stored_and_one_that_the_pause_brings_about_is_not(job):
+    async def outlasts_the_question(ctx):
+        await job.until(lambda state: state.questions)
+
+    async def tidily(plan, name):
+        try:
+            await plan.invoke(WORK, name)
+        finally:
+            await plan.cleanup(steps(f"after {name}"), None, timeout=60)
+
+    async def plan(plan):
+        async with anyio.create_task_group() as group:
+            for name in "ab":
+                group.start_soon(tidily, plan, name)
+
+    job.script("a", asks("May I?"))
+    job.script("b", outlasts_the_question)
+    with pytest.raises(RunPausedError) as raised:
+        await job.call("plan", plan)
+    await job.checkpoint.answer(raised.value.questions[0].id, True)
+    await job.call("plan", plan)
+    assert job.ran == {"a": 2, "after a": 2, "b": 1, "after b": 1}
+
+
+@pytest.mark.parametrize(("tidies", "status"), [(False, "finished"), (True, "interrupted")])
+async def test_a_plan_that_deals_with_an_error_during_a_stop_can_be_called_again(job, tidies, status):
+    signal, started = StopSignal(), anyio.Event()
+
+    async def stops_after_the_error(ctx):
+        started.set()
+        await job.until(lambda state: "failed" in [step.status for step in state.steps])
+        signal.stop()
+
+    async def plan(plan):
+        try:
+            await plan.run(steps("a", "b"), None)
+        except OSError:
+            if tidies:
+                await plan.cleanup(steps("tidy"), None, timeout=60)
+            return "dealt with"
+
+    job.script("a", stops_after_the_error)
+    job.script("b", *[raises(OSError(), after=started)] * 2)
+    assert (await job.call("plan", plan, signal=signal), await job.status()) == ("dealt with", status)
+    assert (await job.call("plan", plan), await job.status()) == ("dealt with", "finished")
+
+
+async def test_inner_plans_that_end_together_come_out_in_the_same_order_every_time(job):
+    async def nested(plan, name, depth):
+        return await (plan.plan(nested, name, depth - 1) if depth else plan.invoke(WORK, name))
+
+    async def plan(plan):
+        order = []
+
+        async def one(number):
+            order.append(await nested(plan, f"n{number}", number % 3))
+
+        async with anyio.create_task_group() as group:
+            for number in range(9):
+                group.start_soon(one, number)
+        return order
+
+    assert await job.call("plan", plan) == await job.call("plan", plan)
+
+
+async def test_a_finished_plan_cannot_start_another_graph(job, monkeypatch):
+    monkeypatch.setattr(_replay, "PATIENCE", 0.1)
+    paths = ["ab", "a"]
+
+    async def plan(plan):
+        return await in_turn(plan, paths.pop())
+
+    await job.call("plan", plan)
+    with pytest.raises(CheckpointError, match="finished without running graph"):
+        await job.call("plan", plan)
+    assert (job.ran, await job.status()) == ({"a": 1}, "finished")
+
+
+async def test_a_replayed_winner_waits_for_the_loser_that_had_begun_before_it_won(job):
+    slow, attempts = Gate(), []
+
+    async def once_slow_runs(ctx):
+        await slow.started.wait()
+
+    async def race(plan):
+        async def loser():
+            await plan.plan(in_turn, ["slow"])
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(loser)
+            await plan.invoke(WORK, "quick")
+            group.cancel_scope.cancel()
+        attempts.append(None)
+        if len(attempts) == 1:
+            raise OSError
+        return "won"
+
+    job.script("slow", slow)
+    job.script("quick", once_slow_runs)
+    with pytest.raises(OSError):
+        await job.call("plan", race)
+    assert (await job.call("plan", race), job.ran) == ("won", {"slow": 1, "quick": 1})

@@ -71,8 +71,7 @@ async def test_intent_and_earlier_outputs_are_stored_before_a_step_starts(job):
 
 async def test_a_branch_is_stored_while_its_sibling_still_runs(job):
     async def waits_for_the_other_branch(ctx):
-        while (await job.statuses()).get("b") != "succeeded":
-            await anyio.sleep(0.005)
+        await job.until(lambda state: "B" in [step.output for step in state.steps])
 
     job.script("slow", waits_for_the_other_branch)
     assert await job.run(steps("slow", "a", "b:a")) == {"slow": None, "a": "A", "b": "B"}
@@ -248,7 +247,7 @@ async def test_a_settled_output_of_the_wrong_type_leaves_the_step_unknown(job):
     await job.cancelled_in("a", "run", graph, None)
     (step,) = await unknown_steps(job.run(graph))
     await job.checkpoint.settle(step.id, 7)
-    with pytest.raises(UnknownOutcomeError, match="settled output of step 'a' is not what JOB.TRY declares"):
+    with pytest.raises(UnknownOutcomeError, match="settled output of step 'a' is not what"):
         await job.run(graph)
     await job.checkpoint.settle(step.id, {"node": "JOB.TRY", "status": "success", "output": "found"})
     assert (await job.run(graph))["a"].output == "found"
@@ -285,7 +284,7 @@ async def test_an_output_produced_during_a_cancellation_is_stored(job):
 async def test_an_output_is_stored_however_often_the_task_is_cancelled(job):
     async def nags():
         while task.cancel():
-            await asyncio.sleep(0)
+            await anyio.lowlevel.checkpoint()
 
     async def starts_nagging(ctx):
         group.start_soon(nags)

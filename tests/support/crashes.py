@@ -182,7 +182,8 @@ def main():
         trials.append(Trial(len(trials)))
     assert status == 0
     # Only now, so that the claims have lapsed meanwhile.
-    print(json.dumps([anyio.run(trial.resume, backend=BACKEND) for trial in trials]))
+    other = "trio" if BACKEND == "asyncio" else "asyncio"
+    print(json.dumps([anyio.run(trial.resume, backend=other) for trial in trials]))
 
 
 if __name__ == "__main__":

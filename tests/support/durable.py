@@ -61,6 +61,13 @@ class Job:
             await self.call(method, *args, **options)
         assert scope.cancelled_caught
 
+    async def until(self, condition):
+        """Wait until what is stored of the run meets a condition. A store has no event to wait on."""
+        while True:
+            if condition(await self.checkpoint.inspect()):
+                return
+            await anyio.sleep(0.002)
+
     async def status(self):
         return (await self.checkpoint.inspect()).info.status
 
