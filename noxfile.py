@@ -60,7 +60,7 @@ def lint(session):
 def live(session):
     """Test against a real language model and a real embedding model, which it downloads once."""
     _install(session, "test", "live")
-    session.run("pytest", "-m", "live", "tests/live", *session.posargs)
+    session.run("pytest", "-m", "live", "-n", "2", "--dist=loadgroup", "tests/live", *session.posargs)
 
 
 @nox.session

@@ -4,6 +4,7 @@
 and once through its Anthropic one. The model tests the protocol, not judgement.
 """
 
+import fcntl
 import os
 import re
 import shutil
@@ -24,19 +25,16 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ditto-trio"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    places = {}
-    for place, item in enumerate(items):
+    cases = {}
+    for item in items:
         if item.get_closest_marker("live"):
             # The first test's fixtures may have a download to wait for.
             item.add_marker(pytest.mark.timeout(300, func_only=True))
-        places.setdefault(case_of(item), place)
-    # A case runs on one backend right after the other, while the server still has its prompts in its cache.
-    items.sort(key=lambda item: places[case_of(item)])
-
-
-def case_of(item):
-    return re.sub("trio|asyncio", "", item.nodeid) if item.get_closest_marker("live") else item.nodeid
+            # A case runs on one backend right after the other, while its server still has the prompts cached.
+            case = cases.setdefault(re.sub("trio|asyncio", "", item.nodeid), len(cases))
+            item.add_marker(pytest.mark.xdist_group(str(case)))
 
 
 def find_server():
@@ -57,21 +55,23 @@ def find_model():
     from tests.live.convert import FILES, convert
 
     source, draft = download(MODEL, *FILES), target.with_suffix(".part")
-    CACHE.mkdir(parents=True, exist_ok=True)
     convert(source, draft)
     return draft.replace(target)
 
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    model, port, log = find_model(), free_port(), tmp_path_factory.mktemp("llama") / "server.log"
-    options = f"--host 127.0.0.1 --port {port} --offline --no-ui -c 8192 -np 2 -t 2 --cache-ram 512 --slots"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        model, program = find_model(), find_server()
+    port, log = free_port(), tmp_path_factory.mktemp("llama") / "server.log"
+    # Each test process has a server with one thread, since two threads stall whenever either loses its core.
+    options = f"--host 127.0.0.1 --port {port} --offline --no-ui -c 8192 -np 2 -t 1 --cache-ram 512 --slots"
     # Builds for any x86 CPU have no fast half-precision arithmetic, and are twice as quick without it.
     options += " --flash-attn off -ctk f32 -ctv f32"
-    # So small a model rambles. Favour the tokens that end a turn, a JSON string's sentence, and a list.
-    options += " -l 2+5 -l 1270+3 -l 14069+3 -l 31845+3"
     template = Path(__file__).with_name("tools.jinja")
-    command = [find_server(), "-m", model, "--chat-template-file", template, *options.split()]
+    command = [program, "-m", model, "--chat-template-file", template, *options.split()]
     with (
         log.open("wb") as output,
         subprocess.Popen(
