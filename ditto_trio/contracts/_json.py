@@ -8,7 +8,8 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ._contract import ABSENT, DURATION_FIELDS, Contract, JsonValue, wire_name
@@ -26,7 +27,8 @@ _PROBLEMS_SHOWN = 3
 def to_json(value: object) -> JsonValue:
     """Give a copy of `value` made of dicts, lists and scalars, or raise `ContractError`.
 
-    It takes contracts, dataclasses, and whatever pydantic can serialise. NaN and infinity are refused.
+    It takes contracts, dataclasses, and whatever pydantic can serialise. NaN, infinity and iterators are
+    refused.
     """
     try:
         return _encode(value)
@@ -92,6 +94,12 @@ def _encode(value: Any) -> JsonValue:
         return float(value)
     if dataclasses.is_dataclass(kind) and not hasattr(kind, "__pydantic_validator__"):
         return {field.name: _encode(getattr(value, field.name)) for field in dataclasses.fields(kind)}
+    if isinstance(value, list | tuple | deque):
+        return [_encode(item) for item in value]
+    if isinstance(value, set | frozenset):  # sorted, or a digest would differ from one process to the next
+        return sorted(map(_encode, value), key=json.dumps)
+    if isinstance(value, Iterator):  # reading it would use it up, and might never end
+        raise ContractError(f"An iterator ({kind.__qualname__}) has no JSON form. Make a list of it.")
 
     from pydantic_core import to_jsonable_python
 
@@ -163,4 +171,6 @@ def _locate(loc: tuple[Any, ...], data: JsonValue, missing: bool) -> tuple[str, 
 def _reword(kind: str, message: str) -> str:
     if kind in ("unexpected_keyword_argument", "extra_forbidden"):
         return "unknown field"
+    if kind == "json_invalid":  # we wrote that text ourselves, so its line and column would tell nothing
+        return "it holds a lone surrogate or an enormous number, or is nested too deeply"
     return message[0].lower() + message[1:]

@@ -20,7 +20,7 @@ class Branch:
     start something, and any halt cancels it at once.
     """
 
-    __slots__ = ("busy", "call", "cancel_at", "ended", "grace", "scope", "step")
+    __slots__ = ("began", "busy", "call", "cancel_at", "ended", "grace", "scope", "step")
 
     def __init__(self, call: "Call") -> None:
         self.call = call
@@ -29,7 +29,7 @@ class Branch:
         self.busy = False
         self.grace: float | None = None  # that of the step in progress, if it has its own
         self.step: StepRun | None = None
-        self.ended = False
+        self.began = self.ended = False
 
     def cancel_after(self, grace: float) -> None:
         """Cancel this branch in `grace` seconds, unless it is due sooner."""

@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import anyio
 from anyio.abc import TaskGroup
 
-from ditto_trio.contracts import RunStoppedError
+from ditto_trio.contracts import GraphError, RunStoppedError
 
 from ._branch import Branch, current_branch, enclosing_branches
 from ._durable import Journal
@@ -45,6 +45,7 @@ logger = logging.getLogger("ditto_trio.runtime")
 STOPS = ("stopped", "shutdown")
 SLOW_DRAIN = 5.0  # seconds until the log names the steps that a drain is waiting for
 _NAMES_IN_LOG = 20
+_DEEPEST = 100  # cancellation recurses through nested calls, and must not run out of stack
 _INSTRUMENTED = frozenset({"invoke", "run", "loop", "plan", "cleanup", "receive"})
 
 
@@ -54,6 +55,7 @@ class Call:
     complete = False  # nothing was left undone
     cancelled = False  # the caller's task has been cancelled, for whatever reason
     graceless = False
+    depth = 0
     journal: Journal | None = None
     records: tuple[RunRecord, ...] = ()  # every record that gets this call's graphs
     top_records: tuple[RunRecord, ...] = ()  # those for which they are top-level graphs
@@ -94,6 +96,12 @@ class Call:
             self.top_records += (options.record,)
 
     def _inherit(self, parent: "Call") -> None:
+        self.depth = parent.depth + 1
+        if self.depth > _DEEPEST:
+            raise GraphError(
+                f"The {self.kind} {self.name!r} is nested over {_DEEPEST} calls deep. To repeat, use a loop.",
+                code="NESTED_TOO_DEEP",
+            )
         self.records, self.streams, self.forward = parent.records, parent.streams, parent.forward
         self.graceless, self.journal = parent.graceless, parent.journal
         if self.step is None:
@@ -207,6 +215,7 @@ class Call:
 
     async def _run_branch(self, fn: Callable[[Branch], Awaitable[None]], branch: Branch) -> None:
         try:
+            branch.began = True
             current_branch.set(branch)
             with branch.scope:
                 await fn(branch)
@@ -303,12 +312,20 @@ class Call:
             stop = self._stop_behind_cancel()
             self.reason = (self.reason or stop) if stop else "cancelled"
             self.halt("cancelled", self.options.cancel_grace)
+            # These would start nothing. If asyncio is cancelling all its tasks, they never even begin.
+            self.branches = {branch for branch in self.branches if branch.began}
+            if not self.branches:
+                self.done.set()
 
     def _stop_behind_cancel(self) -> StopReason | None:
         body = self.parent
         if body is None or not self.follows_stops or body.reason not in STOPS:
             return None
-        return body.reason if any(branch.scope.cancel_called for branch in body.branches) else None
+        return body.reason if body.is_cut_short() else None
+
+    def is_cut_short(self) -> bool:
+        """Say whether a halt's grace has run out, so that a cancellation in a body comes from that halt."""
+        return any(branch.scope.cancel_called for branch in self.branches)
 
     def _interrupted(self, interrupt: BaseException) -> None:
         self._interrupt = self._interrupt or interrupt

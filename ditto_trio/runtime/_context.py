@@ -141,7 +141,9 @@ class WorkerContext:
 
     async def report(self, payload: Any) -> None:
         """Send progress to the streams that watch this call, if any. Waits while a reader is behind."""
-        await self._step.report(payload)
+        step = self._step
+        await step.report(payload)
+        await step.share_event_loop()
 
     async def ask(self, question: Any) -> Any:
         """Give a person's answer, pausing the durable run until there is one.

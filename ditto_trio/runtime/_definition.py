@@ -1,6 +1,7 @@
 """What a worker is made of, before any replica of it runs."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -52,6 +53,8 @@ def define_node(
     """Tie a handler to a node, with its types checked, for use in workers of `worker_type` only."""
     if not callable(handler):
         raise GraphError(f"The handler of {node} must be an async function of (input, ctx), not {handler!r}.")
+    if inspect.isasyncgenfunction(handler):
+        raise GraphError(f"The handler of {node} must not yield. Send progress with `await ctx.report(...)`.")
     return NodeDefinition(worker_type, as_node_type(node), handler)
 
 
@@ -107,6 +110,8 @@ def extend_worker(
 
 
 def _own(worker_type: str, nodes: Nodes) -> dict[str, NodeDefinition]:
+    if not isinstance(nodes, Mapping):
+        raise GraphError(f"The nodes of worker {worker_type!r} must be a mapping: write {{NODE: handler}}.")
     owned = {}
     for key, value in nodes.items():
         definition = value if isinstance(value, NodeDefinition) else define_node(worker_type, key, value)

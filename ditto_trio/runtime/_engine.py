@@ -8,13 +8,18 @@ Invariants:
    are shielded: cancelling the `async with` body halts calls, and then the usual order still applies.
 4. That order is: refuse, drain work, drain event handlers, unsubscribe, dispose. One task goes through it
    once, and every `close` only waits for that task. So resources outlive all handlers that use them.
+5. A task can die before its first line: of Ctrl-C under trio, or when all of asyncio's tasks are cancelled.
+   Its job is then started again, because somebody waits for what it was to do.
 """
 
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
+import anyio.lowlevel
+import sniffio
 
 from ditto_trio._support.threads import thread_safe_access
 from ditto_trio.contracts import GraphError, RuntimeClosedError
@@ -31,6 +36,8 @@ from ._services import RuntimeServices
 
 if TYPE_CHECKING:
     from ._launch import Launcher
+
+_Job: TypeAlias = functools.partial[Awaitable[None]]
 
 
 class Engine:
@@ -58,6 +65,7 @@ class Engine:
         self.draining = False
         self.aborted = False  # the close deadline has passed
         self.last_branch, self.slice_ends = 0, 0.0  # the scheduler's time slice
+        self._unbegun: set[_Job] = set()
         self._closing = False
         self._call_ended: anyio.Event | None = None
         self._disposal_failure: BaseException | None = None
@@ -69,6 +77,7 @@ class Engine:
             raise RuntimeClosedError("A runtime can be entered only once. Make a new one.")
         self.cancelled_class = anyio.get_cancelled_exc_class()
         self._call_soon, self.clock = thread_safe_access()
+        self._loop: Any = anyio.lowlevel.current_token().native_token
         self._closed = anyio.Event()
         self._patience = anyio.CancelScope()  # its deadline is the close deadline
         self._nursery = anyio.create_task_group()
@@ -88,6 +97,9 @@ class Engine:
             try:
                 # This waits for the shutdown task even if it is natively cancelled again and again.
                 await self._nursery.__aexit__(None, None, None)
+            except BaseExceptionGroup as group:  # Ctrl-C hit anyio's own code around one of the tasks
+                self._interrupt = self._interrupt or take_apart(group, self.cancelled_class).interrupt
+                raise
             finally:
                 raised = error and take_apart(error, self.cancelled_class).interrupt
                 if interrupt := raised or self._interrupt:
@@ -98,11 +110,26 @@ class Engine:
             error.add_note(f"Closing the runtime also failed: {self._disposal_failure!r}")
 
     def spawn(self, fn: Callable[..., Awaitable[None]], *args: Any) -> None:
-        async def shielded() -> None:
-            with anyio.CancelScope(shield=True):
-                await fn(*args)
+        """Run `fn` in the runtime's nursery, shielded, and exactly once (invariant 5)."""
+        job = functools.partial(fn, *args)
+        self._unbegun.add(job)
+        self._start(job)
 
-        self._nursery.start_soon(shielded, name=fn.__qualname__)
+    def _start(self, job: _Job) -> None:
+        self._nursery.start_soon(self._run_job, job, name=job.func.__qualname__)
+        if hasattr(self._loop, "call_soon"):  # asyncio keeps order: this comes after the task's first turn
+            self._loop.call_soon(self._restart_if_lost, job)
+
+    def _restart_if_lost(self, job: _Job) -> None:
+        if job in self._unbegun:
+            sniffio.current_async_library_cvar.set("asyncio")  # anyio cannot tell, outside a task
+            self._start(job)
+
+    async def _run_job(self, job: _Job) -> None:
+        if job in self._unbegun:
+            self._unbegun.remove(job)
+            with anyio.CancelScope(shield=True):
+                await job()
 
     def call_soon(self, fn: Callable[[], None]) -> None:
         """Run `fn` on the event loop. Safe from threads and signal handlers."""
@@ -173,6 +200,8 @@ class Engine:
         self._patience.deadline = min(self._patience.deadline, anyio.current_time() + timeout)
         if not timeout:
             self._abort()
+            for job in self._unbegun:
+                self._start(job)
         if not self._closing:
             self._closing = True
             for stream in {stream for call in self.calls for stream in call.streams}:

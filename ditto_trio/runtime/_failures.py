@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ditto_trio._support.waiting import first_error
 from ditto_trio.contracts import DittoError, RunStoppedError
 
 from ._durable import Paused
@@ -29,9 +30,8 @@ def take_apart(raised: BaseException, cancelled_class: type[BaseException]) -> U
             isinstance(raised, cancellations),
             None if isinstance(raised, (*interrupts, *cancellations, Paused)) else raised,
         )
-    interrupt: BaseException | None = raised.subgroup(interrupts)
-    while isinstance(interrupt, BaseExceptionGroup):
-        interrupt = interrupt.exceptions[0]
+    found = raised.subgroup(interrupts)
+    interrupt = None if found is None else first_error(found)
     control, rest = raised.split((*interrupts, *cancellations, Paused))
     return Unwinding(interrupt, raised.subgroup(cancellations) is not None, rest if control else raised)
 

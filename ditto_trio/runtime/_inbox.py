@@ -66,12 +66,17 @@ class Inbox:
 
     def close(self) -> None:
         for unsubscribe in list(self._unsubscribers):
-            unsubscribe()
+            try:
+                unsubscribe()
+            except Exception:  # the workers must still be disposed of
+                logger.exception("The event fabric could not end a subscription")
         _inboxes_by_fabric[id(self._fabric)].discard(self)
         if not _inboxes_by_fabric[id(self._fabric)]:
             del _inboxes_by_fabric[id(self._fabric)]
 
     def subscribe(self, type: str, handler: Callable[[Event], object]) -> Callable[[], None]:
+        if not isinstance(type, str) or not callable(handler):
+            raise GraphError("subscribe takes an event type, which is a string, and then a function.")
         remove = self._fabric.subscribe(type, partial(self._accept, _Subscription(type, handler)))
 
         def unsubscribe() -> None:

@@ -5,11 +5,27 @@ and the `try` that gives it back. In marked code it saves the interrupt for the 
 are put on here, and not as decorators, so that asyncio programs never import trio.
 """
 
+from collections.abc import Callable
+
 import sniffio
 
 from . import _dispatch
 from ._call import Call, call_body
 from ._engine import Engine
+from ._inbox import Inbox
+from ._replica import Keeper
+from ._stream import Stream
+
+_BOOKKEEPING: tuple[Callable[..., object], ...] = (
+    Call.supervise,
+    Call._run_branch,
+    Engine.begin_close,
+    Engine.exit,
+    Engine._run_job,
+    Inbox._accept,
+    Stream.__aenter__,
+    Stream.__aexit__,
+)
 
 
 def protect_bookkeeping() -> None:
@@ -18,10 +34,10 @@ def protect_bookkeeping() -> None:
     from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
     # A mark holds for everything that the function calls, down to the next mark.
-    enable_ki_protection(Call.supervise)
-    enable_ki_protection(Call._run_branch)
-    enable_ki_protection(Engine.exit)
-    enable_ki_protection(Engine._shut_down)
+    for fn in _BOOKKEEPING:
+        enable_ki_protection(fn)
     # Ctrl-C must still get into a handler or a body that never awaits.
     disable_ki_protection(_dispatch._call)
     disable_ki_protection(call_body)
+    disable_ki_protection(Keeper._create_resources)
+    disable_ki_protection(Keeper._dispose)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from ditto_trio.contracts import GraphError, NodeType, from_json
@@ -72,7 +72,7 @@ class Launcher:
         """Refuse what is not a graph, and pins that could never be honoured."""
         if not isinstance(graph, Graph):
             raise GraphError(f"Expected a Graph, not {type(graph).__name__}. To call one node, use invoke.")
-        for step_id, worker_id in (pins or {}).items():
+        for step_id, worker_id in _pairs(pins) if pins else ():
             spec = graph._find(step_id)
             if spec is None:
                 raise GraphError(f"workers= pins {step_id!r}, which is not a step of graph {graph.id!r}.")
@@ -83,7 +83,7 @@ class Launcher:
 
     def check_workers(self, pins: Mapping[str, Pins]) -> None:
         """Refuse the pins of a loop or a plan that are wrong whichever graphs it picks."""
-        for graph_id, pinned in pins.items():
+        for graph_id, pinned in _pairs(pins):
             if not isinstance(pinned, Mapping):
                 raise GraphError(
                     f"Here workers= is grouped by graph id: {{graph: {{{graph_id!r}: {pinned!r}}}}}."
@@ -191,9 +191,19 @@ async def _execute(run: GraphRun, limit: float) -> Results:
     return run.results()
 
 
+def _pairs(pins: Mapping[str, T]) -> Iterable[tuple[str, T]]:
+    if not isinstance(pins, Mapping):
+        raise GraphError("Here workers= is a mapping that pins steps. To add workers, use Runtime(workers=).")
+    return pins.items()
+
+
 def _graph_of(node: NodeType[Any, Any] | str) -> Graph[Any]:
     # NodeTypes are equal by name, and two of one name may differ in their types.
-    return _cached_graph_of(node, id(node) if isinstance(node, NodeType) else 0)
+    if isinstance(node, NodeType):
+        return _cached_graph_of(node, id(node))
+    if not isinstance(node, str):
+        raise GraphError(f"invoke takes a node and then its input, not a {type(node).__name__}.")
+    return _cached_graph_of(node, 0)
 
 
 @functools.lru_cache(maxsize=1024)

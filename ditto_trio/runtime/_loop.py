@@ -50,6 +50,9 @@ async def run_loop(
     pins: Mapping[str, Pins],
     options: RunOptions,
 ) -> StateT:
+    if not isinstance(loop, Loop):
+        raise GraphError(f"loop takes a Loop and then its first state, not a {type(loop).__name__}.")
+    launcher.check_workers(pins)
     limit = launcher.limit(concurrency)
     most = loop.max_iterations or launcher.engine.services.config.loop_max_iterations
     fixed = loop.graph if isinstance(loop.graph, Graph) else None
@@ -58,7 +61,6 @@ async def run_loop(
             f"A loop's workers= is grouped by graph id, as in {{{fixed.id!r}: {{step: worker}}}}, "
             f"but it names {min(strangers)!r}."
         )
-    launcher.check_workers(pins)
     rounds = 0
 
     def begin(call: Call) -> GraphRun:

@@ -16,8 +16,9 @@ from ditto_trio.contracts import (
 )
 from ditto_trio.contracts._node import InputT, OutputT
 
+from ._branch import current_branch
 from ._call import STOPS, Call
-from ._checks import check_count, check_seconds
+from ._checks import check_count, check_seconds, name_of_function
 from ._durable import PAUSE_CODES
 from ._graph import Graph, Results, RunInputT
 from ._launch import Launcher, Pins, execute
@@ -56,7 +57,8 @@ class Plan:
         self._root: Plan = outer._root if outer and call.options.checkpoint is None else self
         self._paused = False
         self._diverted = False  # a stop or a pause has been raised in a plan's function
-        self._graphs_running = 0
+        self._lineage: tuple[Plan, ...] = (self, *outer._lineage) if outer else (self,)
+        self._graphs_running = 0  # those of nested plans too
         self._idle: anyio.Event | None = None
 
     async def run(
@@ -69,7 +71,8 @@ class Plan:
         **options: Unpack[RunOptions],
     ) -> Results:
         """Run a graph. Options override the plan's, except that both signals and both records apply."""
-        limit, pins = concurrency or self._concurrency, workers or self._pins_of(graph)
+        limit = self._concurrency if concurrency is None else concurrency
+        pins = workers or self._pins_of(graph)
         return await self._spend(
             lambda: self._launcher.run(self._call, graph, input, limit, pins, options), 1
         )
@@ -95,7 +98,9 @@ class Plan:
         worker_id: str | None = None,
         **options: Unpack[RunOptions],
     ) -> Any:
-        """Call one node, as a graph of one step."""
+        """Call one node, as a graph of one step. Records and pins know both by the node's name."""
+        if worker_id is None and self._pins:
+            worker_id = self._pins.get(str(node), {}).get(str(node))
         return await self._spend(
             lambda: self._launcher.invoke(self._call, node, input, worker_id, options), 1
         )
@@ -110,7 +115,8 @@ class Plan:
         **options: Unpack[RunOptions],
     ) -> T:
         """Run another plan inside this one. It has a budget of its own, and counts as one graph here."""
-        limit, pins = concurrency or self._concurrency, workers or self._pins
+        limit = self._concurrency if concurrency is None else concurrency
+        pins = workers or self._pins
         return await self._spend(
             lambda: run_plan(self._launcher, self._call, self, fn, args, max_graphs, limit, pins, options), 0
         )
@@ -156,37 +162,50 @@ class Plan:
             )
         if self._latched is None and not root._paused:
             self._spent += 1
-            root._graphs_running += graphs
+            for plan in self._lineage:
+                plan._graphs_running += graphs
             try:
                 return await start()
             except RunStoppedError as error:
-                if self._call.reason in STOPS:  # and not just a signal of that one graph
-                    self._latched, root._diverted = self._latched or error, True
-                raise
+                if self._call.reason not in STOPS:  # only a signal of that one graph
+                    raise
+                self._latched, root._diverted = self._latched or error, True
             except DittoError as error:
                 if not (error.code in PAUSE_CODES and self._call.journal and self._call.journal.paused):
                     raise
                 root._paused = True
             finally:
-                root._graphs_running -= graphs
-                if root._idle is not None and not root._graphs_running:
-                    root._idle.set()
+                for plan in self._lineage:
+                    plan._graphs_running -= graphs
+                    if plan._idle is not None and not plan._graphs_running:
+                        plan._idle.set()
         raise await self._latch()
 
     async def _latch(self) -> DittoError:
         root = self._root
         if root._paused and self._call.journal is not None and self._call.reason not in STOPS:
-            # Raising would make the plan's task group cancel the graphs beside this one, so they end first.
-            if root._graphs_running:
-                root._idle = root._idle or anyio.Event()
-                await root._idle.wait()
+            await root._let_graphs_end()
             self._latched, root._diverted = self._call.journal.pause_error(), True
         elif self._latched is None:
             root._diverted = True
             self._latched = RunStoppedError(
                 f"The plan {self._call.name!r} was stopped.", reason=self._call.reason or ""
             )
+        # Only in the plan's own function: a handler that was handed the plan would wait for itself.
+        if self._call.reason in STOPS and current_branch.get() in self._call.branches:
+            try:
+                await self._let_graphs_end()
+            except self._call.engine.cancelled_class:
+                if self._call.cancelled or not self._call.is_cut_short():
+                    raise
         return self._latched
+
+    async def _let_graphs_end(self) -> None:
+        """Raising a stop or a pause sooner would make the plan's task group cancel its other graphs."""
+        if self._graphs_running:
+            if self._idle is None or self._idle.is_set():
+                self._idle = anyio.Event()
+            await self._idle.wait()
 
     async def _body(self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> T:
         try:
@@ -215,7 +234,7 @@ async def run_plan(
     pins: Mapping[str, Pins],
     options: RunOptions,
 ) -> T:
-    name = getattr(getattr(fn, "func", fn), "__name__", "plan")
+    name = name_of_function(fn, "plan")
     budget = launcher.engine.services.config.loop_max_iterations if max_graphs is None else max_graphs
     check_count("max_graphs", budget)
     launcher.limit(concurrency)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ditto_trio._support.waiting import wait_despite_cancel
-from ditto_trio.contracts import GraphError, NodeType, RuntimeClosedError
+from ditto_trio.contracts import ConfigError, GraphError, NodeType, RuntimeClosedError
 from ditto_trio.contracts._node import as_node_type
 
 from ._branch import enclosing_branches
@@ -102,6 +102,8 @@ class Registry:
             raise GraphError(
                 f"Expected what define_worker or create_..._worker() returns, not {definition!r}."
             )
+        if not isinstance(services, RuntimeServices | None):
+            raise ConfigError("services must be what create_runtime_services(...) returns.")
         engine = self.engine
         id = str(uuid.uuid4()) if id is None else id
         engine.router.check_id_is_free(id)
@@ -122,7 +124,7 @@ class Registry:
         engine.keepers[keeper] = None
         try:
             if keeper.has_resources:
-                engine.spawn(keeper.keep)
+                engine.spawn(keeper.keep, engine.interrupt)
                 await keeper.ready.wait()
             if keeper.failure is not None:
                 raise keeper.failure

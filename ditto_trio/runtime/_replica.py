@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ import anyio
 from ditto_trio.contracts import NodeType
 
 from ._definition import Handler, WorkerDefinition
+from ._failures import take_apart, unexpected_cancellation
 from ._ports import Transport, WorkerAddress
 from ._services import RuntimeServices
 
@@ -73,8 +74,8 @@ class Keeper:
         await self._last_call()
         await self.disposed.wait()
 
-    async def keep(self) -> None:
-        """Be the replica's task."""
+    async def keep(self, pass_on: Callable[[BaseException], None]) -> None:
+        """Be the replica's task. It has no caller to raise an interrupt in, so `pass_on` takes that."""
         try:
             with self._startup:
                 async with AsyncExitStack() as stack:
@@ -83,13 +84,18 @@ class Keeper:
                     self.ready.set()
                     await self._retired.wait()
                     await self._last_call()
-        except anyio.get_cancelled_exc_class():
-            raise
-        except BaseException as error:
-            self.failure = error
-            if self.started:
+        except BaseException as raised:
+            interrupt, _, error = take_apart(raised, anyio.get_cancelled_exc_class())
+            if not self.started:
+                self.failure = interrupt or error or unexpected_cancellation(raised)
+            elif interrupt is not None:
+                pass_on(interrupt)
+            elif error is None and not self._retired.is_set():
+                raise  # asyncio is cancelling all its tasks
+            else:
+                self.failure = error or unexpected_cancellation(raised)
                 logger.error(
-                    "The resources of worker %r failed", self.replica.address.worker_id, exc_info=error
+                    "The resources of worker %r failed", self.replica.address.worker_id, exc_info=raised
                 )
         finally:
             # Resources that crash by themselves end up here too, and must get no more calls.

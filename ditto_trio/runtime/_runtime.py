@@ -7,11 +7,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack, overload
 
 from ditto_trio.config import RuntimeConfig
-from ditto_trio.contracts import ConfigError, NodeType
+from ditto_trio.contracts import ConfigError, GraphError, NodeType
 from ditto_trio.contracts._node import InputT, OutputT
 from ditto_trio.sandbox import SandboxExecutor, SandboxPolicy
 
-from ._checks import check_count, check_seconds
+from ._checks import check_count, check_seconds, name_of_function
 from ._definition import WorkerDefinition
 from ._engine import Engine
 from ._events import Event, EventFabric, EventFailure, LocalEventFabric
@@ -62,6 +62,8 @@ class Runtime:
         process_id = str(uuid.uuid4()) if process_id is None else process_id
         if not host_id.strip() or not process_id.strip():
             raise ConfigError("host_id and process_id must not be blank.")
+        if not isinstance(workers, Iterable):
+            raise GraphError("workers must be a list: write Runtime(workers=[worker]).")
         services = create_runtime_services(
             config=config, providers=providers, sandbox=sandbox, sandbox_executor=sandbox_executor
         )
@@ -182,7 +184,7 @@ class Runtime:
 
     def stream(self, async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, buffer: int = 64) -> Stream[T]:
         """Run `async_fn(*args)` as one piece of work, and watch the steps of every call that it makes."""
-        name = getattr(getattr(async_fn, "func", async_fn), "__name__", "stream")
+        name = name_of_function(async_fn, "stream")
         return Stream(self._engine, name, lambda: async_fn(*args), check_count("buffer", buffer))
 
     async def receive(self, invocation: Invocation, *, record: RunRecord | None = None) -> Any:

@@ -28,10 +28,9 @@ from ._graph import Graph, Results
 from ._ports import Execution
 from ._record import GraphRecord, StepRecord
 from ._replica import Replica
-from ._step import StepRun
+from ._step import TIME_SLICE, StepRun
 from ._steps import StepSpec
 
-_TIME_SLICE = 0.001
 _SMALL_FORK = 4  # forks up to this wide start all their branches at once
 
 
@@ -121,7 +120,7 @@ class Scheduler:
         self._spares -= 1
         call, engine = self._call, self._call.engine
         variables = list(copy_context().values())
-        engine.last_branch, engine.slice_ends = id(branch), time.perf_counter() + _TIME_SLICE
+        engine.last_branch, engine.slice_ends = id(branch), time.perf_counter() + TIME_SLICE
         while not self._resting and self._running < self._limit and not call.stopping():
             run = self._run
             ready = run.ready
@@ -147,10 +146,10 @@ class Scheduler:
 
             # If another branch has run since this one last looked, the event loop has had its turn.
             if engine.last_branch != id(branch):
-                engine.last_branch, engine.slice_ends = id(branch), time.perf_counter() + _TIME_SLICE
+                engine.last_branch, engine.slice_ends = id(branch), time.perf_counter() + TIME_SLICE
             elif time.perf_counter() > engine.slice_ends and not self._resting:
                 await self._rest()
-                engine.slice_ends = time.perf_counter() + _TIME_SLICE
+                engine.slice_ends = time.perf_counter() + TIME_SLICE
 
     def _advance(self, finished: GraphRun) -> bool:
         """Go on to the next graph, if there is one."""

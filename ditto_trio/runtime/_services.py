@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from ditto_trio.config import RuntimeConfig
+from ditto_trio.contracts import ConfigError
 from ditto_trio.sandbox import Sandbox, SandboxExecutor, SandboxPolicy
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ def create_runtime_services(
 
     `sandbox` replaces the permissions in `config`. `providers` are added to those that `config` names.
     """
+    if not isinstance(config, RuntimeConfig | None):
+        raise ConfigError("config must be a RuntimeConfig. To read one from a file, use load_config(path).")
+    if not isinstance(providers, Mapping | None):
+        raise ConfigError('providers must be a mapping from names: write {"name": provider}.')
     config = config or RuntimeConfig()
     return RuntimeServices(
         config=config,

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import anyio
+import anyio.lowlevel
 
 from ditto_trio.contracts import DittoError, NodeResult, NodeType, StepTimeoutError, TransportError
 from ditto_trio.contracts._node import result_error
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from ._call import Call
     from ._scheduler import GraphRun
 
+TIME_SLICE = 0.001  # seconds that steps may keep the event loop to themselves
 _NO_OUTPUTS: MappingProxyType[str, Any] = MappingProxyType({})
 
 
@@ -48,6 +50,7 @@ class StepRun:
     paused = False
     nested: "set[Call] | None" = None
     nested_count = 0
+    slice_ends = math.inf  # counted from its first report
 
     def __init__(self, run: "GraphRun", spec: StepSpec, branch: Branch) -> None:
         self.run = run
@@ -68,10 +71,17 @@ class StepRun:
                         return True
                     found[id] = run.outputs.get(id)
                 needed = MappingProxyType(found)
-            if spec.when is not None and not spec.when(run.input, needed):
-                self.status = "skipped"
-                return True
-            self.input = spec.bind(run.input, needed)
+            try:
+                if spec.when is not None and not spec.when(run.input, needed):
+                    self.status = "skipped"
+                    return True
+                self.input = spec.bind(run.input, needed)
+            except (KeyError, TypeError) as error:  # the usual slips, whose tracebacks name no step
+                error.add_note(
+                    f"{self.describe()} raised this in its bind or when. They take the run's input, then the "
+                    f"outputs of the step's own dependencies only: {list(spec.needs)}."
+                )
+                raise
             # A step is durable as a whole, so what it calls through `ctx` is not stored apart.
             if self.call.journal is not None and self.call.step is None:
                 output = await self.call.journal.step(self)
@@ -132,6 +142,8 @@ class StepRun:
     def _pause_before_retry(
         self, retry: Retry, attempt: int, error: Exception, *, timed_out: bool
     ) -> float | None:
+        # A handler may answer its timeout's cancellation with an error of its own.
+        timed_out = timed_out or (self.status == "running" and self.timeout_at <= anyio.current_time())
         self.status, self.error = self._failure_status(error), error
         may_have_worked = timed_out or isinstance(error, StepTimeoutError) or self.status == "unknown"
         if self.call.stopping() or (may_have_worked and not self.idempotent):
@@ -180,6 +192,15 @@ class StepRun:
             stream._put(self._event("report", payload), self.call)
         if self.call.forward is not None:
             await self.call.forward(payload)
+
+    async def share_event_loop(self) -> None:
+        """Keep a handler that only reports cancellable, without the cost of a turn for every token."""
+        if time.perf_counter() > self.slice_ends:
+            await anyio.lowlevel.checkpoint()
+            self.slice_ends = math.inf
+        else:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        self.slice_ends = min(self.slice_ends, time.perf_counter() + TIME_SLICE)
 
     def _update(self, record: StepRecord) -> None:
         record.status, record.attempts = self.status, self.attempts

@@ -132,11 +132,13 @@ class Stream(Generic[T]):
             if self._finished.is_set():
                 _ = self.result
                 raise StopAsyncIteration
-            self._readable = self._readable or anyio.Event()
+            readable = self._readable = self._readable or anyio.Event()
             try:
-                await self._readable.wait()
+                await readable.wait()
             finally:
-                self._readable = None
+                readable.set()  # another reader may share it, and must not be left waiting on a stale one
+                if self._readable is readable:
+                    self._readable = None
         event = self._buffer.popleft()
         if len(self._buffer) <= self._capacity / 2:  # not for each event, as every writer wakes
             self._wake_writers()

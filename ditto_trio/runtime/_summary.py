@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
+from ditto_trio._support.waiting import first_error
 from ditto_trio.contracts import DittoError
 
 from ._record import GraphRecord, RunRecord, StepRecord
@@ -46,8 +47,7 @@ def summarise(error: BaseException, *, with_message: bool = False) -> ErrorSumma
     """Give an error's type, code and place. A group is known by its first member."""
     if isinstance(error, ErrorSummary):
         return ErrorSummary(error.type, error.code, error.raised_at, error.message if with_message else None)
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error)
     raised_at = None
     for frame, line in traceback.walk_tb(error.__traceback__):
         if not frame.f_globals.get("__name__", "").startswith(f"{__package__}."):

@@ -1,7 +1,9 @@
 import datetime
 import enum
+import itertools
 import json
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -92,6 +94,17 @@ def test_any_json_content_survives_the_round_trip(value):
     assert from_json(Message, json.loads(dump_json(to_json(message)))) == message
 
 
+def test_other_collections_keep_wire_names_and_sets_have_one_order():
+    reference = Reference(uri="u", media_type="t")
+    assert to_json(deque([reference])) == to_json({reference}) == [{"uri": "u", "mediaType": "t"}]
+    assert to_json(set("hgfedcba")) == list("abcdefgh")
+
+
+def test_text_that_cannot_be_decoded_is_explained():
+    with pytest.raises(ContractError, match="lone surrogate"):
+        from_json(str, "\ud800")
+
+
 def circular():
     value = []
     value.append(value)
@@ -106,6 +119,8 @@ def circular():
         ({1: "x"}, "keys must be strings"),
         (object(), "type object has no JSON form"),
         (circular(), "contains itself"),
+        ({"x": itertools.count()}, "Make a list of it"),
+        (deque([(n for n in itertools.count())]), "Make a list of it"),
     ],
 )
 def test_what_is_not_json_is_refused(value, message):

@@ -1,4 +1,8 @@
+import asyncio
 import contextlib
+import contextvars
+import gc
+import itertools
 import math
 import signal
 import subprocess
@@ -9,8 +13,29 @@ import anyio
 import pytest
 import trio
 
-from ditto_trio import GraphError, Loop, RunRecord, RunStoppedError, Runtime, RuntimeClosedError
-from tests.support.lab import DO, Gate, background, gives, graph_of, lab, lab_worker, settle, statuses, step
+from ditto_trio import (
+    Event,
+    GraphError,
+    LocalEventFabric,
+    Loop,
+    RunRecord,
+    RunStoppedError,
+    Runtime,
+    RuntimeClosedError,
+)
+from tests.support.lab import (
+    DO,
+    Gate,
+    asyncio_only,
+    background,
+    gives,
+    graph_of,
+    lab,
+    lab_worker,
+    settle,
+    statuses,
+    step,
+)
 
 both = pytest.mark.anyio
 
@@ -205,6 +230,54 @@ async def test_disposal_failure_does_not_hide_the_error_of_the_body():
     with pytest.raises(ValueError, match=r"also failed.*OSError"):
         async with Runtime(workers=[failing(OSError(), [])]):
             raise ValueError
+
+
+@both
+async def test_workers_are_disposed_even_if_the_fabric_cannot_unsubscribe(caplog):
+    class Broken(LocalEventFabric):
+        def subscribe(self, type, receiver):
+            return lambda: 1 / 0
+
+    disposed = []
+    async with Runtime(workers=[lab_worker(dispose=disposed.append)], events=Broken()) as runtime:
+        runtime.subscribe("ping", print)
+    assert disposed and "ZeroDivisionError" in caplog.text
+
+
+@both
+@asyncio_only
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # of tasks that never got to begin
+@pytest.mark.parametrize("kind", ["run", "stream", "event"])
+async def test_cancelling_all_tasks_of_the_loop_at_any_moment_ends_the_runtime(kind):
+    async def nap(_):
+        for _ in range(3):
+            await asyncio.sleep(0)
+
+    graph = graph_of(a=nap, b=lambda ctx: ctx.invoke(DO, nap), c=step(nap, "a"), d=step(nap, "a"))
+
+    async def application():
+        async with Runtime(workers=[lab_worker(dispose=nap)]) as runtime:
+            if kind == "run":
+                await runtime.run(graph, None)
+            elif kind == "stream":
+                async with runtime.stream(runtime.run, graph, None) as events:
+                    [event async for event in events]
+            else:
+                runtime.subscribe("ping", nap)
+                await runtime.emit(Event(type="ping"))
+
+    for turns in itertools.count():
+        others = asyncio.all_tasks()
+        task = asyncio.create_task(application(), context=contextvars.Context())  # as under asyncio.run
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        if task.done():
+            break
+        for each in asyncio.all_tasks() - others:
+            each.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() and asyncio.all_tasks() == others
+    gc.collect()  # so that those warnings come here, and not in a later test
 
 
 SIGNALLED = """

@@ -292,3 +292,80 @@ async def test_graph_that_a_plan_left_behind_ends_with_the_plan():
         await asyncio.gather(*left, return_exceptions=True)
         with pytest.raises(GraphError, match="has returned"):
             await plan.run(ONE, None)
+
+
+async def side_by_side(plan, *calls):
+    async with anyio.create_task_group() as group:
+        for call in calls:
+            group.start_soon(call, plan)
+
+
+@both
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("then", ["finish", "end the grace", "cancel"])
+async def test_stop_does_not_make_the_task_group_of_a_plan_cancel_its_other_graphs(nested, then):
+    slow, quick, signal, heard = Gate(), Gate(), StopSignal(), []
+
+    async def pay(plan):
+        await plan.run(graph_of(pay=slow), None)
+
+    async def browse(plan):
+        try:
+            await plan.run(graph_of(a=quick, b=step(gives(1), "a")), None)
+        except RunStoppedError:
+            heard.append(slow.outcome)
+            raise
+
+    calls = (lambda plan: plan.plan(pay)) if nested else pay, browse
+    async with lab() as runtime, background(runtime.plan, side_by_side, *calls, signal=signal) as job:
+        await slow.started.wait()
+        await quick.started.wait()
+        signal.stop()
+        quick.open()
+        await settle()
+        assert (slow.outcome, heard) == ("running", [])
+        {"finish": slow.open, "end the grace": lambda: signal.stop(0), "cancel": job.cancel}[then]()
+    assert slow.outcome == ("finished" if then == "finish" else "cancelled")
+    if then == "cancel":
+        assert job.cancelled and not heard
+    else:
+        assert isinstance(job.error, RunStoppedError) and heard
+
+
+@both
+async def test_handler_that_uses_its_stopped_plan_does_not_wait_for_itself():
+    signal = StopSignal()
+
+    async def body(plan):
+        await plan.invoke(DO, lambda ctx: signal.stop() or plan.invoke(DO, gives(1)))
+
+    async with lab() as runtime:
+        with pytest.raises(RunStoppedError):
+            await runtime.plan(body, signal=signal)
+
+
+@both
+async def test_pins_of_a_plan_hold_for_its_single_calls():
+    async def who(ctx):
+        return ctx.worker.worker_id
+
+    async def body(plan):
+        return [await plan.invoke(DO, who) for _ in range(2)]
+
+    async with lab() as runtime:
+        await runtime.register(lab_worker(), "other")
+        assert await runtime.plan(body, workers={DO: {DO: "other"}}) == ["other", "other"]
+
+
+@both
+@pytest.mark.parametrize("kind", ["loop", "plan"])
+async def test_concurrency_covers_every_graph_of_a_loop_or_a_plan(kind):
+    async def pause(ctx):
+        await anyio.lowlevel.checkpoint()
+
+    graph = graph_of(a=pause, b=pause)
+    async with lab(concurrency=1) as runtime:  # a second step at once would find no worker
+        if kind == "loop":
+            await runtime.loop(counting(graph), 0, concurrency=1)
+        else:
+            await runtime.plan(lambda plan: plan.plan(lambda inner: inner.run(graph, None)), concurrency=1)

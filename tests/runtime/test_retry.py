@@ -147,3 +147,20 @@ async def test_write_that_a_store_left_in_doubt_is_unknown_and_repeated_only_if_
         result = await attempt(scripted(lost, "ok"), **options)
         assert (result.status, result.attempts) == ("unknown", 1)
     assert (await attempt(scripted(lost, "ok"), retry=retry, idempotent=True)).status == "succeeded"
+
+
+@both
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_attempt_that_answers_its_timeout_with_another_error_still_counts_as_timed_out(idempotent):
+    async def action(ctx):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            raise OSError
+
+    record = RunRecord()
+    graph = graph_of(a=step(action, timeout=0, retry=Retry(attempts=2), idempotent=idempotent))
+    async with lab() as runtime:
+        with pytest.raises(OSError):
+            await runtime.run(graph, None, record=record)
+    assert record.steps["a"].attempts == (2 if idempotent else 1)

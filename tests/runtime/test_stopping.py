@@ -10,7 +10,9 @@ import anyio
 import pytest
 import trio
 
-from ditto_trio import DittoError, Graph, GraphError, Loop, RunRecord, RunStoppedError, StopSignal
+from ditto_trio import DittoError, Event, Graph, GraphError, Loop, RunRecord, RunStoppedError, StopSignal
+from ditto_trio.runtime._engine import Engine
+from ditto_trio.runtime._inbox import Inbox
 from tests.support.lab import (
     DO,
     Gate,
@@ -19,6 +21,7 @@ from tests.support.lab import (
     gives,
     graph_of,
     lab,
+    lab_worker,
     raises,
     settle,
     statuses,
@@ -563,3 +566,33 @@ async def test_trio_lets_ctrl_c_into_handlers_and_bodies_but_not_into_the_schedu
     async with lab() as runtime:
         await runtime.plan(body)
     assert protected == {"body": False, "scheduler": True, "handler": False}
+
+
+@pytest.mark.trio
+async def test_trio_keeps_ctrl_c_out_of_the_event_queue_but_not_out_of_subscribers_or_resources(monkeypatch):
+    protected, start = [], Inbox._start
+
+    def note(place):
+        protected.append((place, trio.lowlevel.currently_ki_protected()))
+
+    monkeypatch.setattr(Inbox, "_start", lambda *args: note("queue") or start(*args))
+    async with lab() as runtime:
+        await runtime.register(lab_worker(resources=lambda: note("user"), dispose=lambda _: note("user")))
+        runtime.subscribe("ping", lambda _: note("user"))
+        for _ in range(2):
+            await runtime.emit(Event(type="ping"))
+    assert sorted(protected) == [("queue", True)] * 2 + [("user", False)] * 4
+
+
+@pytest.mark.trio
+async def test_ctrl_c_that_kills_a_task_of_the_runtime_before_it_begins_comes_out_bare(monkeypatch):
+    async def dies(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        async with lab() as runtime:
+            runtime.subscribe("ping", print)
+            monkeypatch.setattr(Engine, "_run_job", dies)
+            await runtime.emit(Event(type="ping"))
+            await anyio.sleep_forever()

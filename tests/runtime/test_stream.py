@@ -181,3 +181,36 @@ async def test_deadline_of_the_reader_reaches_handlers():
             async with runtime.stream(runtime.invoke, DO, look) as events:
                 [event async for event in events]
     assert events.result == scope.deadline
+
+
+@pytest.mark.parametrize("watched", [False, True])
+async def test_handler_that_only_reports_can_be_cancelled(watched):
+    signal, sent = StopSignal(), []
+
+    async def babble(ctx):
+        signal.stop(0)
+        await chatter(10_000, sent)(ctx)
+
+    async with lab() as runtime:
+        with pytest.raises(RunStoppedError):
+            if watched:
+                async with runtime.stream(lambda: runtime.invoke(DO, babble, signal=signal)) as events:
+                    [event async for event in events]
+            else:
+                await runtime.invoke(DO, babble, signal=signal)
+    assert len(sent) < 10_000
+
+
+async def test_two_readers_share_the_events_and_both_reach_the_end():
+    gate, seen = Gate(), []
+
+    async def read(events):
+        seen.extend([event.kind async for event in events])
+
+    async with lab() as runtime, runtime.stream(runtime.invoke, DO, gate) as events:
+        async with background(read, events), background(read, events), background(read, events) as quitter:
+            await settle()
+            quitter.cancel()
+            await settle()
+            gate.open()
+    assert seen.count("ended") == 1

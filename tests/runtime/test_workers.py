@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import itertools
 import math
@@ -7,6 +8,7 @@ import pytest
 
 from ditto_trio import (
     ConfigError,
+    DittoError,
     Graph,
     GraphError,
     NoWorkerAvailableError,
@@ -275,3 +277,54 @@ async def test_resources_that_crash_take_their_worker_out_of_routing_and_are_rep
             await runtime.invoke(DO, gives(1))
         with pytest.RaisesGroup(OSError, flatten_subgroups=True):
             await runtime.close()
+
+
+@pytest.mark.parametrize("hook", ["resources", "dispose"])
+async def test_stray_cancellation_from_resources_is_a_failure_and_cancels_nobody(hook):
+    async def awaits_a_cancelled_task(*_):
+        raise asyncio.CancelledError
+
+    async with lab() as runtime:
+        with pytest.raises(DittoError) as caught:
+            handle = await runtime.register(lab_worker(**{hook: awaits_a_cancelled_task}))
+            await handle.close()
+        assert caught.value.code == "UNEXPECTED_CANCELLATION"
+        assert await runtime.invoke(DO, gives(1)) == 1
+
+
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("closed_by", ["runtime", "handle"])
+async def test_interrupt_while_disposing_comes_out_bare_and_the_rest_is_disposed(interrupt, closed_by):
+    disposed = []
+
+    async def interrupted(_):
+        raise interrupt
+
+    with pytest.raises(interrupt):
+        async with Runtime(workers=[lab_worker(dispose=disposed.append)]) as runtime:
+            handle = await runtime.register(lab_worker(dispose=interrupted))
+            if closed_by == "handle":
+                await handle.close()
+                await anyio.sleep_forever()
+    assert len(disposed) == 1
+
+
+async def test_endless_nesting_fails_cleanly():
+    async def again(ctx):
+        await ctx.invoke(DO, again)
+
+    async with lab() as runtime:
+        with pytest.raises(GraphError, match="calls deep"):
+            await runtime.invoke(DO, again)
+        assert runtime.workers()[0].active == 0
+
+
+async def test_handler_gets_the_artifact_store_and_the_very_objects_that_were_bound():
+    store, payload = object(), []
+
+    async def look(input, ctx):
+        return input, ctx.artifacts
+
+    async with Runtime(workers=[define_worker("A", nodes={"A.LOOK": look})], artifacts=store) as runtime:
+        results = await runtime.run(Graph().node("a", "A.LOOK", [], lambda input, _: input), payload)
+    assert results["a"][0] is payload and results["a"][1] is store
