@@ -1,21 +1,25 @@
 """Context managers whose background tasks must outlive a cancellation of the block that uses them."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
+import sniffio
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @asynccontextmanager
 async def kept(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
     """Enter and leave `manager` in a shielded task of its own. Only entering it can be cancelled.
 
-    The manager never sees the block's exception, so its nurseries cannot wrap that in a group.
+    The manager never sees the block's exception, so its nurseries cannot wrap that in a group. If it fails
+    meanwhile, the block is cancelled and gets its error.
     """
     entered, leaving, scope = anyio.Event(), anyio.Event(), anyio.CancelScope(shield=True)
+    block = anyio.CancelScope()
     values: list[T] = []
     errors: list[BaseException] = []
 
@@ -26,8 +30,9 @@ async def kept(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
                     values.append(value)
                     entered.set()
                     await leaving.wait()
-        except Exception as error:
+        except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
             errors.append(error)
+            block.cancel()
         finally:
             entered.set()
 
@@ -36,7 +41,8 @@ async def kept(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
         group.start_soon(hold)
         await entered.wait()
         if values:
-            yield values[0]
+            with block:
+                yield values[0]
     finally:
         leaving.set()
         if not values:
@@ -44,6 +50,15 @@ async def kept(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
         await group.__aexit__(None, None, None)
     if errors:
         raise without_groups(errors[0])
+
+
+def uninterrupted(fn: F) -> F:
+    """Make trio raise Ctrl-C in the main task and not in `fn`, which the calls that then stop still need."""
+    if sniffio.current_async_library() == "trio":
+        from trio.lowlevel import enable_ki_protection
+
+        enable_ki_protection(fn)
+    return fn
 
 
 def without_groups(error: BaseException) -> BaseException:

@@ -11,7 +11,7 @@ import ssl
 import threading
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,11 @@ from ditto_trio.transports._channel import inherited_descriptor
 
 # How long a draining server goes on refusing, so that busy callers hear of it before their connections close.
 _LINGER = 0.5
+_LAST_READS = 3.0  # seconds that callers then have to read their replies
 _ORPHAN_GRACE = 3.0
+# Far longer than callers keep a connection. After a handler has blocked the loop, this timer would otherwise
+# close connections on which requests have been waiting.
+_KEEP_ALIVE = 600
 
 
 def exit_with_parent() -> None:
@@ -114,6 +118,7 @@ async def _serve_http(arguments: argparse.Namespace, runtime: Runtime, app: Any)
     config = Config()
     config.certfile, config.keyfile = arguments.tls_cert, arguments.tls_key or arguments.tls_cert
     config.errorlog, config.backlog = logging.getLogger("hypercorn.error"), socket.SOMAXCONN
+    config.keep_alive_timeout, config.graceful_timeout = _KEEP_ALIVE, 2 * _LAST_READS
     try:
         config.create_ssl_context()
     except (OSError, ssl.SSLError) as error:
@@ -125,11 +130,36 @@ async def _serve_http(arguments: argparse.Namespace, runtime: Runtime, app: Any)
         await runtime._engine.wait_closed()
         await anyio.sleep(_LINGER)
 
+    async def serve_to_the_end() -> None:
+        await serve_app(app, config, shutdown_trigger=closed, mode="asgi")
+        group.cancel_scope.cancel()
+
     _announce(runtime, f"at {'https' if config.ssl_enabled else 'http'}://{host}:{port}/ditto/invoke")
     serve_app = serve_on_trio if arguments.backend == "trio" else serve_on_asyncio
     # In a task of its own, which on Python 3.11 an asyncio.TaskGroup leaves marked as cancelled.
     async with anyio.create_task_group() as group:
-        group.start_soon(partial(serve_app, app, config, shutdown_trigger=closed, mode="asgi"))
+        group.start_soon(serve_to_the_end)
+        try:
+            await closed()
+            await anyio.sleep(_LAST_READS)
+        finally:
+            _hang_up(port)
+
+
+def _hang_up(port: int) -> None:
+    """End the connections to `port`. Hypercorn waits for ever to write to a caller that does not read."""
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):  # not a socket, or not a connected one
+            connection = socket.socket(fileno=int(name))
+            try:
+                if (
+                    connection.family in (socket.AF_INET, socket.AF_INET6)
+                    and connection.getsockname()[1] == port
+                ):
+                    connection.getpeername()
+                    connection.shutdown(socket.SHUT_RDWR)
+            finally:
+                connection.detach()
 
 
 def _listen(address: str) -> socket.socket:

@@ -82,6 +82,8 @@ async def _wait_for_replica(
             replica = await router.wait(node, pin, refusals)
         if replica is None and anyio.current_time() < deadline:
             replica = router.acquire(node, pin, ())
+            if replica is not None:  # a new round, or only the nearest replicas would be asked again
+                refusals.clear()
         if replica is not None and not step.call.stopping():
             return replica
         if replica is not None:
@@ -140,5 +142,7 @@ async def _call_remote(step: "StepRun", replica: Replica, transport: Transport) 
     try:
         return await transport.invoke(invocation)
     except BaseException as raised:
-        step.unconfirmed = not isinstance(raised, Exception) and not invocation.stop_confirmed
+        # The doubt must outlast a retry that no worker takes.
+        lost = isinstance(raised, TransportError) and raised.status == "outcome_unknown"
+        step.unconfirmed = lost or not (isinstance(raised, Exception) or invocation.stop_confirmed)
         raise

@@ -16,19 +16,21 @@ from typing import Any, TypedDict, Unpack
 
 import anyio
 
+from ditto_trio._support.kept import uninterrupted
 from ditto_trio.contracts import (
     ConfigError,
     ContractError,
     DittoError,
     JsonObject,
     JsonValue,
+    NodeResult,
     NodeType,
     from_json,
 )
 from ditto_trio.runtime import Invocation, Runtime, WorkerAddress, WorkerHandle
 from ditto_trio.runtime._checks import check_seconds
 
-from ._artifacts import INLINE_LIMIT, PayloadCodec, release_quietly
+from ._artifacts import INLINE_LIMIT, PayloadCodec, logger, release_quietly
 from ._checks import check_bytes
 from ._directory import register_directory
 from ._replies import Reply, error_for, invalid_reply, read_reply
@@ -130,6 +132,7 @@ class RemoteTransport(ABC):
 
     async def invoke(self, invocation: Invocation) -> Any:
         """Carry one call. The runtime calls this; see `Transport`."""
+        uninterrupted(RemoteTransport.invoke)  # or Ctrl-C could leave a request written by half, or twice
         call = Pending(invocation)
         codec = PayloadCodec(invocation.artifacts, inline_limit_bytes=self._inline_limit)
         try:
@@ -143,7 +146,7 @@ class RemoteTransport(ABC):
         assert call.reply is not None
         if call.reply.outcome != "succeeded":
             raise error_for(call.reply, invocation)
-        return await self._output(invocation, call.reply.payload, codec)
+        return await self._output(invocation, call.reply, codec)
 
     async def _carry(self, call: Pending, codec: PayloadCodec) -> None:
         invocation, payload = call.invocation, None
@@ -155,10 +158,9 @@ class RemoteTransport(ABC):
                 # The worker stops by itself a little after we would ask it to, in case we are gone by then.
                 stop_after = self._timeout + self._stop_timeout / 2 if self._remote_cancel else None
                 call.text = self._dump(write_envelope(invocation, target, payload, stop_after=stop_after))
-            except (DittoError, TimeoutError) as error:
+            except Exception as error:
                 code = "INVALID_REQUEST" if isinstance(error, ContractError) else "ARTIFACT_STORE_FAILED"
-                reason = str(error).rstrip(".") or "the artifact store did not answer"
-                return call.end(Reply("refused", code, f"its request cannot be sent: {reason}"))
+                return call.end(Reply("refused", code, f"its request cannot be sent: {_reason(error)}"))
             if self._pending.setdefault(call.id, call) is not call:
                 return call.end(Reply("refused", "INVALID_REQUEST", "a call with its id is in flight"))
             try:
@@ -189,6 +191,8 @@ class RemoteTransport(ABC):
                     self._cancel(call)
                     while call.reply is None:
                         await call.changed()
+            elif call.sent and call.reply is None and call.invocation.report is not None:
+                self._grant(call)  # the handler goes on, and may be waiting to report
         if call.reply is None or (call.reply.outcome == "cancelled" and timer.cancelled_caught):
             why = f"it took longer than the transport's timeout of {self._timeout:g} s"
             call.reply = Reply("unknown" if call.sent else "refused", "TIMEOUT", why)
@@ -200,23 +204,27 @@ class RemoteTransport(ABC):
                 await call.changed()
                 continue
             assert call.invocation.report is not None
-            await call.invocation.report(call.reports.popleft())
+            try:
+                await call.invocation.report(call.reports.popleft())
+            except ContractError as error:  # too large for our own caller, and too late to tell the handler
+                logger.warning("A report of %s was dropped. %s", call.invocation.node, error)
             passed_on += 1
             if passed_on % (REPORT_WINDOW // 2) == 0:
                 self._grant(call)
 
-    async def _output(self, invocation: Invocation, payload: JsonObject, codec: PayloadCodec) -> Any:
+    async def _output(self, invocation: Invocation, reply: Reply, codec: PayloadCodec) -> Any:
         try:
             with self._using_store(invocation):
-                value = await codec.decode(payload)
+                value = await codec.decode(reply.payload)
             output = invocation.node.output
+            if output is Any and reply.node_result:
+                output = NodeResult[Any]
             return value if output is Any else from_json(output, value, ignore_unknown=True)
-        except (DittoError, TimeoutError) as error:
-            reason = str(error).rstrip(".") or "the artifact store did not answer"
-            reply = Reply("unknown", "INVALID_RESPONSE", f"it ran, but its result cannot be read: {reason}")
-            raise error_for(reply, invocation) from None
+        except Exception as error:
+            why = f"it ran, but its result cannot be read: {_reason(error)}"
+            raise error_for(Reply("unknown", "INVALID_RESPONSE", why), invocation) from error
         finally:
-            await release_quietly(codec, payload)
+            await release_quietly(codec, reply.payload)
 
     def _using_store(self, invocation: Invocation) -> AbstractContextManager[object]:
         # Shielded, or a cancel could lose the reference to an artifact, or the result of a finished call.
@@ -257,3 +265,10 @@ class RemoteTransport(ABC):
     @abstractmethod
     async def _directory(self, nodes: list[NodeType[Any, Any] | str]) -> JsonValue:
         """Give the list of workers, in wire shape."""
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "the artifact store did not answer"
+    # The text of a store's own error may hold its password.
+    return str(error).rstrip(".") if isinstance(error, DittoError) else f"{type(error).__name__} was raised"

@@ -1,5 +1,6 @@
 """Node's IPC framing on a Unix socket: one JSON document on each line."""
 
+import functools
 import os
 import re
 import socket
@@ -9,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from ditto_trio._support.kept import uninterrupted
 from ditto_trio.contracts import ConfigError, ContractError
 
 from ._wire import is_id, load
@@ -26,9 +28,11 @@ Hear = Callable[[str, str, dict[str, Any] | ContractError], None]
 """Takes a packet's kind, its id, and the packet or the reason why it cannot be read."""
 
 
+@functools.cache
 def inherited_descriptor() -> int:
     try:
-        return int(os.environ["NODE_CHANNEL_FD"])
+        # Taken out, as Node does: a Node program that a handler starts would use the number, and crash.
+        return int(os.environ.pop("NODE_CHANNEL_FD"))
     except (KeyError, ValueError):
         raise ConfigError(
             "This process has inherited no IPC channel: NODE_CHANNEL_FD is not set. "
@@ -53,7 +57,7 @@ async def open_channel(given: socket.socket | None) -> "AsyncIterator[Channel]":
         own.setblocking(False)
         channel = Channel(own)
         async with anyio.create_task_group() as group:
-            group.start_soon(channel._write_backlog)
+            group.start_soon(uninterrupted(channel._write_backlog))
             yield channel
             with anyio.move_on_after(_FLUSH_TIMEOUT):
                 await channel.room(0)

@@ -9,6 +9,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ditto_trio._support.http import HttpClient, HttpError, HttpResponse
+from ditto_trio._support.kept import uninterrupted
 from ditto_trio.contracts import ConfigError, ContractError, JsonObject, JsonValue, NodeType, TransportError
 from ditto_trio.contracts._json import dump_json
 
@@ -71,7 +72,7 @@ class _Exchange:
                 await async_fn(call)
 
         self.scopes.append(scope)
-        self._group.start_soon(shielded, name=async_fn.__qualname__)
+        self._group.start_soon(uninterrupted(shielded), name=async_fn.__qualname__)
 
 
 class HttpTransport(RemoteTransport):

@@ -25,6 +25,7 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _METHODS = {"/ditto/invoke": "POST", "/ditto/cancel": "POST", "/ditto/workers": "GET", "/ditto/health": "GET"}
+_SKIP_TIMEOUT = 2.0  # seconds for which the body of a rejected request may go on arriving
 
 
 def create_worker_http_handler(
@@ -45,8 +46,8 @@ def create_worker_http_handler(
 
 
 class _Rejection(Exception):
-    def __init__(self, status: int, error: str) -> None:
-        self.status, self.error = status, error
+    def __init__(self, status: int, error: str, *, unread: bool = False) -> None:
+        self.status, self.error, self.unread = status, error, unread
 
 
 class _Handler:
@@ -65,23 +66,23 @@ class _Handler:
             try:
                 await self._route(scope, receive, send)
             except _Rejection as rejection:
-                await _respond(send, rejection.status, {"error": rejection.error})
+                await _reject(rejection, receive, send)
 
     async def _route(self, scope: Message, receive: Receive, send: Send) -> None:
         path = scope["path"]
         if path not in _METHODS:  # mounted under a prefix
             path = path.removeprefix(scope.get("root_path", ""))
         if _METHODS.get(path) != scope["method"] or scope.get("query_string"):
-            raise _Rejection(404, "Not found")
+            raise _Rejection(404, "Not found", unread=True)
         if path == "/ditto/health":
             ready = self._runtime._engine.opened and not self._runtime._engine.draining
             return await _respond(send, 200 if ready else 503, {"status": "ok" if ready else "draining"})
 
         headers = dict(scope["headers"])
         if not hmac.compare_digest(_digest(headers.get(b"authorization", b"")), self._authorization):
-            raise _Rejection(401, "Unauthorized")
+            raise _Rejection(401, "Unauthorized", unread=True)
         if headers.get(b"x-ditto-protocol") != b"1":
-            raise _Rejection(400, "Unsupported protocol")
+            raise _Rejection(400, "Unsupported protocol", unread=True)
         if path == "/ditto/workers":
             return await _respond(send, 200, write_directory(self._runtime))
 
@@ -106,7 +107,7 @@ class _Handler:
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) > self._receiver.limit:
-                raise _Rejection(413, "Request too large")
+                raise _Rejection(413, "Request too large", unread=more)
         try:
             return load(body)
         except ContractError:
@@ -162,13 +163,24 @@ def _start(status: int, content_type: bytes, *more: tuple[bytes, bytes]) -> Mess
     return {"type": "http.response.start", "status": status, "headers": headers}
 
 
+async def _reject(rejection: _Rejection, receive: Receive, send: Send) -> None:
+    text = dump_json({"error": rejection.error})
+    await _respond_with(send, rejection.status, text, more=rejection.unread)
+    if rejection.unread:
+        # Closing on unread data resets the connection, and the caller would not learn that nothing ran.
+        with anyio.move_on_after(_SKIP_TIMEOUT):
+            while (await receive()).get("more_body"):
+                await anyio.lowlevel.checkpoint()
+        await _quietly(send, {"type": "http.response.body"})
+
+
 async def _respond(send: Send, status: int, body: JsonValue) -> None:
     await _respond_with(send, status, dump_json(body))
 
 
-async def _respond_with(send: Send, status: int, text: bytes) -> None:
+async def _respond_with(send: Send, status: int, text: bytes, *, more: bool = False) -> None:
     await _quietly(send, _start(status, b"application/json", (b"content-length", b"%d" % len(text))))
-    await _quietly(send, {"type": "http.response.body", "body": text})
+    await _quietly(send, {"type": "http.response.body", "body": text, "more_body": more})
 
 
 async def _quietly(send: Send, message: Message) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from ditto_trio._support.kept import kept
+from ditto_trio._support.kept import kept, uninterrupted
 from ditto_trio.contracts import ContractError, JsonObject, JsonValue, NodeType, TransportError
 from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import Runtime
@@ -45,7 +45,7 @@ async def _open_transport(
     transport: "IpcTransport", sock: socket.socket | None
 ) -> "AsyncIterator[IpcTransport]":
     async with open_channel(sock) as transport._channel, anyio.create_task_group() as group:
-        group.start_soon(transport._listen)
+        group.start_soon(uninterrupted(transport._listen))
         yield transport
         transport._close()
         group.cancel_scope.cancel()
@@ -72,6 +72,8 @@ class IpcTransport(RemoteTransport):
                 call.end(invalid_reply(str(data)))
             else:
                 call.hear(data)
+        elif kind == "report":  # nobody waits for this call any more, and its handler must not wait for us
+            self._channel.send(dump_json(packet("more", id)))
         elif kind == "workers" and self._listing is not None:
             self._listed = data
             self._listing.set()
@@ -142,7 +144,7 @@ async def _open_server(
         ended.set()
 
     async with open_channel(sock) as channel, anyio.create_task_group() as group:
-        group.start_soon(listen, _Server(runtime, receiver, channel, group))
+        group.start_soon(uninterrupted(listen), _Server(runtime, receiver, channel, group))
         group.start_soon(watch_runtime)
         yield ended
         await receiver.close()
@@ -166,7 +168,9 @@ class _Server:
             except ContractError:
                 request = None
             if request is not None and request.invocation.id == id:
-                self._group.start_soon(self._answer, request, name=request.invocation.node.name)
+                self._group.start_soon(
+                    uninterrupted(self._answer), request, name=request.invocation.node.name
+                )
             else:
                 refusal = write_failure("refused", "INVALID_REQUEST")
                 self._channel.send(dump_json(packet("response", id, **refusal)))

@@ -107,13 +107,21 @@ def _child(
                 pass_fds=[channel.fileno()],
                 start_new_session=True,
             )
-        try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(_reap, process)
             yield process
             await _stop(process, signal.SIGINT, _EXIT_TIMEOUT)
-        finally:
-            await end_group(process)
+            group.cancel_scope.cancel()
 
     return kept(run())
+
+
+async def _reap(process: Process) -> None:
+    # As soon as it dies: its forks, such as a process pool's, hold the channel open and would hide that.
+    try:
+        await process.wait()
+    finally:
+        await end_group(process)
 
 
 async def _stop(process: Process, number: int, patience: float) -> None:

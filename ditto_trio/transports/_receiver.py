@@ -18,6 +18,7 @@ from typing import Any
 
 import anyio
 
+from ditto_trio._support.kept import uninterrupted
 from ditto_trio.contracts import (
     ContractError,
     DittoError,
@@ -36,6 +37,7 @@ from ._wire import REPORT_WINDOW, Request, dump
 logger = logging.getLogger("ditto_trio.transports")
 
 _CANCELS_KEPT = 4096
+_STOP_POLL = 0.05
 
 Send = Callable[[bytes], Awaitable[None]]
 
@@ -87,8 +89,13 @@ class Receiver:
                 running.granted = None
 
     def lose_callers(self) -> None:
-        """Cancel the calls whose callers want that when they can no longer be reached."""
-        for running in self._running.values():
+        for id in self._running:
+            self.lose_caller(id)
+
+    def lose_caller(self, id: str) -> None:
+        """Cancel a call if its caller wanted that. Any other goes on, and its reports wait for nobody."""
+        if running := self._running.get(id):
+            running.credit = math.inf
             if running.stoppable:
                 running.scope.cancel()
 
@@ -116,7 +123,7 @@ class Receiver:
             scope = anyio.CancelScope(deadline=request.stop_at)
             running = self._running[id] = _Running(scope, request.stoppable, self._window)
             if request.progress:
-                request.invocation.report = partial(self._report, running, send_report, frame)
+                request.invocation.report = partial(uninterrupted(self._report), running, send_report, frame)
             try:
                 message = await self._run(request, scope)
             finally:
@@ -159,7 +166,10 @@ class Receiver:
     async def _result(self, request: Request, step: StepRecord) -> dict[str, Any]:
         codec = self._codec if request.references else self._inline_codec
         try:
-            return write_success(request.invocation.id, await codec.encode(step.output))
+            payload = await codec.encode(step.output)
+            return write_success(
+                request.invocation.id, payload, node_result=isinstance(step.output, NodeResult)
+            )
         except Exception:
             logger.exception("The result of %s (%s) cannot be sent", step.node, request.invocation.id)
             return write_failure("unknown", "INVALID_OUTPUT")
@@ -172,10 +182,11 @@ class Receiver:
         except ContractError as error:
             raise ContractError(f"A report cannot be sent to the remote caller: {error}") from None
         # A caller that is stopping reads no more reports, so a handler's cleanup must not wait for it.
-        while running.credit < 1 and not running.scope.cancel_called:
+        while running.credit < 1 and not (running.scope.cancel_called or self._runtime._engine.aborted):
             running.granted = running.granted or anyio.Event()
-            await running.granted.wait()
-        if not running.scope.cancel_called:
+            with anyio.move_on_after(_STOP_POLL):  # no cancellation wakes a handler that is shielded
+                await running.granted.wait()
+        if running.credit >= 1 and not running.scope.cancel_called:
             running.credit -= 1
             await send(text)
 

@@ -59,10 +59,14 @@ class Reply:
     payload: JsonValue = None
     error_type: str = ""
     draining: bool = False
+    node_result: bool = False
 
 
-def write_success(id: str, payload: JsonObject) -> dict[str, Any]:
-    return {"result": {"invocationId": id, "payload": payload}}
+def write_success(id: str, payload: JsonObject, *, node_result: bool) -> dict[str, Any]:
+    # A caller that has no type for the node could not otherwise tell a failed NodeResult from a success.
+    return {
+        "result": {"invocationId": id, "payload": payload} | ({"nodeResult": True} if node_result else {})
+    }
 
 
 def write_failure(outcome: Outcome, code: str) -> dict[str, Any]:
@@ -88,7 +92,7 @@ def read_reply(id: str, data: JsonValue) -> Reply:
     if "error" not in data:
         result = data.get("result")
         if type(result) is dict and result.get("invocationId") == id and is_payload(result.get("payload")):
-            return Reply("succeeded", payload=result["payload"])
+            return Reply("succeeded", payload=result["payload"], node_result=result.get("nodeResult") is True)
         return invalid_reply("it holds no result of this call")
     code, error_type = _read_code(data.get("code")), data.get("errorType")
     match data.get("outcome"):

@@ -1,6 +1,7 @@
 """Worker processes that a runtime starts and ends."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -75,23 +76,29 @@ async def test_a_module_that_cannot_be_imported_is_an_error_at_once(capfd):
     assert "There is no module 'no_such'" in capfd.readouterr().err
 
 
-async def test_what_the_process_started_ends_with_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("killed", "anyio_backend"), [(False, "trio"), (True, "asyncio")])
+async def test_what_the_process_started_ends_with_it(tmp_path, monkeypatch, killed, anyio_backend):
     source = """
-        import contextlib, subprocess
+        import contextlib, os, time
         from ditto_trio import define_worker
 
         @contextlib.asynccontextmanager
         async def workers():
-            sleeper = subprocess.Popen(["sleep", "600"])
+            assert "NODE_CHANNEL_FD" not in os.environ  # a Node program would take it for its own
+            if not (sleeper := os.fork()):  # as in a process pool, it holds the channel open
+                time.sleep(600)
             async def pid(_, ctx):
-                return sleeper.pid
+                return sleeper
             yield {"w": define_worker("W", nodes={"W.PID": pid})}
     """
     (tmp_path / "careless.py").write_text(textwrap.dedent(source))
     monkeypatch.chdir(tmp_path)
-    async with Runtime() as runtime, open_worker_process(runtime, "careless:workers"):
+    async with Runtime() as runtime, open_worker_process(runtime, "careless:workers") as child:
         sleeper = await runtime.invoke("W.PID", None)
         assert is_running(sleeper)
+        if killed:
+            os.kill(child.pid, signal.SIGKILL)
+            await until(lambda: not runtime.workers()[0].available)
     await until(lambda: not is_running(sleeper))
 
 

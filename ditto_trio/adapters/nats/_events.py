@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from ditto_trio._support.kept import kept
+from ditto_trio._support.kept import kept, uninterrupted
 from ditto_trio.contracts import ContractError, TransportError, from_json, to_json
 from ditto_trio.runtime import Event, EventFabric, EventFailure, LocalEventFabric
 from ditto_trio.transports._wire import dump, load
@@ -34,7 +34,7 @@ async def _open(
 ) -> AsyncIterator[EventFabric]:
     async with open_link(url, options) as link, anyio.create_task_group() as group:
         fabric = _Fabric(link, subjects)
-        group.start_soon(fabric.listen)
+        group.start_soon(uninterrupted(fabric.listen))
         yield fabric
         group.cancel_scope.cancel()
 

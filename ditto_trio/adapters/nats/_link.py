@@ -6,6 +6,7 @@ nats-py needs asyncio, so it has a thread and a loop of its own. Invariants:
 2. What was queued for one connection is never sent on the next, so a request cannot arrive after its caller
    was told that the connection is lost. Subscriptions are made again.
 3. The thread keeps time and sends heartbeats, so both go on while a handler blocks the owner's loop.
+4. No job in the outbox waits for the owner to read, as the owner may be waiting for room in the outbox.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from functools import partial
 from typing import Any, Literal
 
 import anyio
+from anyio.abc import TaskStatus
 
 from ditto_trio._support.extras import needs_extra
 from ditto_trio._support.threads import thread_safe_access
@@ -70,9 +72,16 @@ async def open_link(url: str, options: Mapping[str, Any] | None) -> "AsyncIterat
             link._stop()
 
 
+def is_bounce(message: Msg) -> bool:
+    """Say whether this is the server's word that nobody listens where a message was sent."""
+    return bool(message.headers and message.headers.get("Status") == "503")
+
+
 class Link:
     def __init__(self, servers: list[str], options: Mapping[str, Any]) -> None:
-        self.where = ", ".join(re.sub(r"^(\w+://)?.*@", r"\1", each) for each in servers)  # without passwords
+        # Without passwords, even one that has a comma in it.
+        self.where = re.sub(r"(^|://)((?!://).)*@", r"\1", ", ".join(servers))
+        self.bounces = ""  # a heartbeat that nobody hears bounces to this subject, plus its own last token
         self.max_payload = 0
         self.connected = False  # as of the news that the owner has had
         self._servers, self._options = servers, options
@@ -87,6 +96,8 @@ class Link:
         self._writable, self._stopping = asyncio.Event(), asyncio.Event()
         self._client = Client()
         self._subscriptions: dict[str, Subscription] = {}
+        self._draining: set[Subscription] = set()
+        self._held = 0  # messages that wait for room in the inbox
         self._unanswered: set[str] = set()
         # The owner's, which the thread only copies.
         self._joined: dict[str, tuple[str, bool]] = {}
@@ -168,15 +179,15 @@ class Link:
             self._call_owner(self._wake)
 
     async def _main(self) -> None:
-        async with anyio.create_task_group() as group:
+        async with anyio.create_task_group() as self._tasks:
             for job in (self._stay_connected, self._write, self._keep_time):
-                group.start_soon(job)
+                self._tasks.start_soon(job)
             await self._stopping.wait()
             if self._client.is_connected:
                 with anyio.move_on_after(_TIMEOUT):
                     while self._outbox:  # noqa: ASYNC110
                         await anyio.sleep(0.001)
-            group.cancel_scope.cancel()
+            self._tasks.cancel_scope.cancel()
 
     async def _stay_connected(self) -> None:
         first = True
@@ -214,6 +225,7 @@ class Link:
         while self._outbox:  # noqa: ASYNC110 (the old client refuses them, which is invariant 2)
             await anyio.sleep(0.001)
         self._client, self._subscriptions, self.max_payload = client, {}, client.max_payload
+        self._draining.clear()
         self._outbox.append(self._rejoin)
         self._writable.set()
 
@@ -249,7 +261,7 @@ class Link:
     async def _beat(self) -> None:
         for subject in list(self._unanswered):
             with suppress(nats.errors.BadSubjectError):
-                await self._publish(subject, HEARTBEAT, "")
+                await self._publish(subject, HEARTBEAT, f"{self.bounces}.{subject.rpartition('.')[2][:256]}")
 
     async def _publish(self, subject: str, data: bytes, reply: str) -> None:
         if not self._client.is_connected:
@@ -264,8 +276,12 @@ class Link:
         async def hear(message: Msg) -> None:
             if requests and message.reply:
                 self._unanswered.add(message.reply)
-            while len(self._inbox) >= _BACKLOG:  # noqa: ASYNC110 (nats-py bounds its own queue)
-                await asyncio.sleep(0.005)
+            self._held += 1
+            try:
+                while len(self._inbox) >= _BACKLOG:  # noqa: ASYNC110 (nats-py bounds its own queue)
+                    await asyncio.sleep(0.005)
+            finally:
+                self._held -= 1
             self._tell(message)
 
         if subject not in self._subscriptions:
@@ -273,15 +289,29 @@ class Link:
 
     async def _unsubscribe(self, subject: str) -> None:
         if subscription := self._subscriptions.pop(subject, None):
+            await self._tasks.start(self._drain, subscription)
+
+    async def _drain(self, subscription: Subscription, *, task_status: TaskStatus[None]) -> None:
+        self._draining.add(subscription)
+        task_status.started()  # the UNSUB is queued before the next job gets its turn
+        with suppress(nats.errors.Error, OSError):
             await subscription.drain()  # type: ignore[no-untyped-call]
+        self._draining.discard(subscription)
 
     async def _flush(self, done: anyio.Event) -> None:
         try:
             await self._client.flush(_TIMEOUT)
-            while any(each.pending_msgs for each in self._subscriptions.values()):  # noqa: ASYNC110
-                await anyio.sleep(0.001)
         finally:
-            self._tell(done)
+            self._tasks.start_soon(self._tell_when_heard, self._client, done)
+
+    async def _tell_when_heard(self, client: Client, done: anyio.Event) -> None:
+        def unheard() -> bool:
+            subscriptions = [*self._subscriptions.values(), *self._draining]
+            return self._held > 0 or any(each.pending_msgs for each in subscriptions)
+
+        while client.is_connected and unheard():  # noqa: ASYNC110
+            await anyio.sleep(0.001)
+        self._tell(done)
 
 
 def _reason(error: Exception) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from ditto_trio._support.kept import kept
+from ditto_trio._support.kept import kept, uninterrupted
 from ditto_trio.contracts import ContractError, JsonValue
 from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import Runtime, WorkerInfo
@@ -22,7 +22,7 @@ from ditto_trio.transports._receiver import Receiver, check_open
 from ditto_trio.transports._replies import write_failure
 from ditto_trio.transports._wire import Request, is_id, load, read_envelope
 
-from ._link import Link, Msg, open_link
+from ._link import Link, Msg, is_bounce, open_link
 from ._subjects import ANYWHERE, QUEUE, Subjects
 
 
@@ -53,7 +53,7 @@ async def _open(
 ) -> AsyncIterator[None]:
     async with open_link(url, options) as link, anyio.create_task_group() as group:
         server = _Server(runtime, receiver, subjects, link, group)
-        group.start_soon(server.listen)
+        group.start_soon(uninterrupted(server.listen))
         await link.flush()
         yield
         server.leave()
@@ -69,12 +69,14 @@ class _Server:
         self._runtime, self._receiver, self._subjects = runtime, receiver, subjects
         self._link, self._group = link, group
         self._own = subjects.process(runtime._registry.host_id, runtime._registry.process_id)
+        self._replica = link.bounces = subjects.new_replica()
         self._groups: set[str] = set()  # the nodes whose groups it is in
         self._waiting_for_room = False
         self._leaving = False
         receiver.limit = link.max_payload
         link.join(subjects.cancels)
-        link.join(self._own, requests=True)
+        link.join(f"{self._replica}.*")
+        link.join(self._own, QUEUE, requests=True)
         self._join_groups()
 
     async def listen(self) -> None:
@@ -95,11 +97,13 @@ class _Server:
             self._leave_group(node)
 
     def _hear(self, message: Msg) -> None:
+        if is_bounce(message):
+            return self._receiver.lose_caller(message.subject.rpartition(".")[2])
         try:
             data = load(message.data)
             if not message.reply or message.subject == self._subjects.cancels:
                 return self._obey(data)
-            self._group.start_soon(self._answer, message, read_envelope(data))
+            self._group.start_soon(uninterrupted(self._answer), message, read_envelope(data))
         except ContractError:
             if message.reply:
                 self._link.answer(message, dump_json(write_failure("refused", "INVALID_REQUEST")))
@@ -113,7 +117,7 @@ class _Server:
     async def _answer(self, message: Msg, request: Request) -> None:
         async def send_report(text: bytes) -> None:
             await self._link.room()
-            self._link.publish(message.reply, text, self._own)
+            self._link.publish(message.reply, text, f"{self._replica}.more")
 
         invocation, node = request.invocation, request.invocation.node.name
         if invocation.target.process_id == ANYWHERE and (able := self._with_room(node)):
@@ -123,6 +127,8 @@ class _Server:
             self._leave_group(node)
         elif self._waiting_for_room:
             self._join_groups()
+        if answer.message.get("draining"):  # its successor may have the same address
+            self._link.leave(self._own)
         self._link.answer(message, answer.text)
         if not self._link.connected:
             await self._receiver.discard(answer.message)

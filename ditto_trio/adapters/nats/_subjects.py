@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import uuid
 from urllib.parse import quote
 
 from ditto_trio.contracts import ConfigError
@@ -25,6 +26,10 @@ class Subjects:
 
     def process(self, host_id: str, process_id: str) -> str:
         return f"{self._prefix}.process.{_tokens(host_id)}.{_tokens(process_id)}"
+
+    def new_replica(self) -> str:
+        """Give a subject for one server alone. During a restart, two may have one host and process."""
+        return f"{self._prefix}.replica.{uuid.uuid4().hex}"
 
     def call(self, node: str, target: WorkerAddress) -> str:
         if target.process_id == ANYWHERE:

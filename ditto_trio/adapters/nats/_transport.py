@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import anyio
 
-from ditto_trio._support.kept import kept
+from ditto_trio._support.kept import kept, uninterrupted
 from ditto_trio.contracts import ConfigError, ContractError, JsonObject, JsonValue, NodeType
 from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import WorkerAddress
@@ -16,7 +16,7 @@ from ditto_trio.transports._caller import Pending, RemoteTransport, TransportOpt
 from ditto_trio.transports._replies import BUSY, Reply, invalid_reply, read_reply
 from ditto_trio.transports._wire import dump, load, write_address
 
-from ._link import HEARTBEAT, TICK, Link, Msg, open_link
+from ._link import HEARTBEAT, TICK, Link, Msg, is_bounce, open_link
 from ._subjects import ANYWHERE, Subjects
 
 _SILENCE = 5.0  # seconds without a heartbeat after which a worker counts as gone
@@ -45,8 +45,8 @@ async def _open(
     transport: "NatsTransport", url: str, options: Mapping[str, Any] | None
 ) -> "AsyncIterator[NatsTransport]":
     async with open_link(url, options) as transport._link, anyio.create_task_group() as group:
-        transport._link.join(f"{transport._inbox}.*")
-        group.start_soon(transport._listen)
+        transport._open_inbox()
+        group.start_soon(uninterrupted(transport._listen))
         yield transport
         transport._close()
         group.cancel_scope.cancel()
@@ -66,8 +66,11 @@ class NatsTransport(RemoteTransport):
     def __init__(self, id: str, subjects: Subjects, **options: Unpack[TransportOptions]) -> None:
         super().__init__(id, **options)
         self._subjects = subjects
-        self._inbox = f"_INBOX.{uuid.uuid4().hex}"
         self._flights: dict[str, _Flight] = {}
+
+    def _open_inbox(self) -> None:
+        self._inbox = f"_INBOX.{uuid.uuid4().hex}"
+        self._link.join(f"{self._inbox}.*")
 
     async def _listen(self) -> None:
         while True:
@@ -76,18 +79,23 @@ class NatsTransport(RemoteTransport):
                 id = news.subject.rpartition(".")[2]
                 if id in self._flights:
                     self._hear(self._pending[id], self._flights[id], news)
+                elif news.reply and news.data != HEARTBEAT:  # a report, whose handler must not wait for us
+                    self._link.publish(news.reply, dump_json({"more": id}))
             elif news == "tick":
                 self._count_silence()
             elif news == "connected":
                 self._broken = None
             else:
                 self._break("COMMUNICATION_ERROR", "the connection to NATS is lost")
+                # Heartbeats to the old inbox bounce, which tells the workers that those calls are given up.
+                self._link.leave(f"{self._inbox}.*")
+                self._open_inbox()
 
     def _hear(self, call: Pending, flight: _Flight, message: Msg) -> None:
         flight.silent_ticks = 0
         if message.data == HEARTBEAT or call.reply is not None:
             return
-        if message.headers and message.headers.get("Status") == "503":
+        if is_bounce(message):
             return call.end(Reply("refused", BUSY, "no worker on NATS has room for it"))
         try:
             data = load(message.data)

@@ -1,5 +1,6 @@
 """What only NATS does. tests/transports holds what it shares with the other transports."""
 
+import socket
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -98,9 +99,56 @@ async def test_a_handler_that_blocks_its_loop_is_not_taken_for_dead(broker, tmp_
             assert await runtime.invoke("LAB.BLOCK", str(tmp_path)) == "blocked"
 
 
+async def test_two_replicas_with_one_address_never_both_run_a_call(broker):
+    ran = []
+
+    async def note(number, ctx):
+        ran.append(number)
+
+    workers = {"w": define_worker("W", nodes={"W.NOTE": note})}
+    async with (
+        anyio.create_task_group() as servers,
+        Runtime(workers=workers, process_id="p") as old,
+        Runtime(workers=workers, process_id="p") as new,
+        create_nats_transport(id="far", url=broker.url) as transport,
+        Runtime(transports=[transport]) as runtime,
+    ):
+        for replica in (old, new):
+            await servers.start(serve_worker_nats, replica, broker.url)
+        runtime.register_remote(address=old.workers()[0].address, capabilities=["W.NOTE"], transport_id="far")
+        for number in range(20):
+            await runtime.invoke("W.NOTE", number)
+    assert ran == list(range(20))
+
+
+async def test_a_caller_that_alone_loses_its_connection_has_its_handler_cancelled(broker):
+    cancelled = anyio.Event()
+
+    async def cut_the_caller_off(_, ctx):
+        transport._link._client._transport._io_writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+        try:
+            await anyio.sleep_forever()
+        finally:
+            cancelled.set()
+
+    with anyio.fail_after(60):
+        async with (
+            anyio.create_task_group() as servers,
+            Runtime(workers=[define_worker("W", nodes={"W.CUT": cut_the_caller_off})]) as replica,
+            create_nats_transport(id="far", url=broker.url, timeout=600) as transport,
+            Runtime() as runtime,
+        ):
+            await servers.start(serve_worker_nats, replica, broker.url)
+            await transport.register_workers(runtime, ["W.CUT"])
+            with pytest.raises(TransportError, match="NATS is lost"):
+                await runtime.invoke("W.CUT", None)
+            await cancelled.wait()
+
+
 async def test_a_connection_that_fails_says_why_without_the_password(broker):
     wrong_port = broker.url.replace(str(broker.port), str(free_port()))
-    for url, why in ((wrong_port, "refused"), (broker.url.replace(PASSWORD, PASSWORD * 2), "Authorization")):
+    wrong_password, comma = (broker.url.replace(PASSWORD, PASSWORD + more) for more in ("x", ",x"))
+    for url, why in ((wrong_port, "refused"), (wrong_password, "Authorization"), (comma, "invalid")):
         with pytest.raises(TransportError, match=why) as caught:
             async with create_nats_transport(id="far", url=url):
                 pass
@@ -139,6 +187,26 @@ async def test_events_reach_other_runtimes_in_order_until_they_unsubscribe(broke
         await sender.drain_events()
         await listener.drain_events()
     assert (len(heard), wild) == (3000, [])
+
+
+async def test_draining_a_backlog_of_events_lets_their_handlers_emit(broker, monkeypatch):
+    monkeypatch.setattr("ditto_trio.runtime._inbox.QUEUE_LIMIT", 4)
+    monkeypatch.setattr("ditto_trio.adapters.nats._link._BACKLOG", 4)
+    handled, draining = [], anyio.Event()
+
+    async def pass_on(event):
+        await draining.wait()
+        await runtime.emit(Event(type="out"))
+        handled.append(event.payload)
+
+    with anyio.fail_after(60):
+        async with create_nats_event_fabric(broker.url) as fabric, Runtime(events=fabric) as runtime:
+            runtime.subscribe("in", pass_on)
+            for number in range(40):
+                await runtime.emit(Event(type="in", payload=number))
+            draining.set()
+            await runtime.drain_events()
+            assert handled == list(range(40))
 
 
 async def test_a_closing_runtime_still_handles_what_its_work_emitted(broker):
