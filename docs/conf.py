@@ -1,5 +1,7 @@
 """Sphinx settings. The pages are Markdown that also reads well unbuilt."""
 
+from docutils import nodes
+
 project = "ditto_trio"
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 html_theme = "furo"
@@ -18,7 +20,7 @@ def _unlink_builtin_type(app, doctree):
     """Keep `type[T]` in a signature from being linked to some class's field named `type`."""
     for reference in list(doctree.findall(lambda node: node.tagname == "pending_xref")):
         if reference["reftarget"] == "type":
-            reference.replace_self(reference.children)
+            reference.replace_self(nodes.Text("type"))
 
 
 def setup(app):
