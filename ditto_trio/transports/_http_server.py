@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-from anyio.streams.memory import MemoryObjectSendStream
+from anyio.abc import TaskGroup
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from ditto_trio.contracts import ContractError, JsonValue
 from ditto_trio.contracts._json import dump_json
@@ -114,43 +115,61 @@ class _Handler:
             raise _Rejection(400, "Invalid JSON") from None
 
     async def _invoke(self, request: Request, receive: Receive, send: Send) -> None:
-        """Send reports as they come, then the reply. The first report makes the body a stream of lines."""
-        # Only this task writes, so that cancelling the handler cannot cut a line in two.
-        outbox, lines = anyio.create_memory_object_stream[bytes | Answer](1)
-        gone, streaming = anyio.Event(), False
-        with outbox, lines:
-            async with anyio.create_task_group() as group:
-                group.start_soon(self._answer, request, outbox)
-                group.start_soon(self._watch_caller, request, receive, gone)
-                while not isinstance(line := await lines.receive(), Answer):
-                    if not streaming:
-                        await _quietly(send, _start(200, b"application/x-ndjson"))
-                        streaming = True
-                    await _quietly(
-                        send, {"type": "http.response.body", "body": line + b"\n", "more_body": True}
-                    )
-                group.cancel_scope.cancel()
+        async def watch_caller() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                await anyio.lowlevel.checkpoint()
+            response.unheard = True
+            if request.stoppable and answer is None:
+                self._receiver.cancel(request.invocation.id)
 
-        assert isinstance(line, Answer)
-        reply = line.message
-        if gone.is_set():
-            await self._receiver.discard(reply)
-        if streaming:
-            await _quietly(send, {"type": "http.response.body", "body": line.text + b"\n"})
-        elif "result" in reply:
-            await _respond_with(send, 200, line.text[len(b'{"result":') : -1])
+        answer = None
+        async with anyio.create_task_group() as group:
+            response = _Response(send, group)
+            group.start_soon(watch_caller)
+            answer = await self._receiver.answer(request, response.report)
+            if response.unheard:
+                await self._receiver.discard(answer.message)
+            await response.finish(answer)
+            group.cancel_scope.cancel()
+
+
+class _Response:
+    """A call's reports as they come, then its reply. The first report makes the body a stream of lines."""
+
+    def __init__(self, send: Send, group: TaskGroup) -> None:
+        self.unheard = False  # the caller has hung up
+        self._send, self._group = send, group
+        self._outbox: MemoryObjectSendStream[bytes] | None = None
+
+    async def report(self, text: bytes) -> None:
+        # A task of its own writes, so that cancelling the handler cannot cut a line in two.
+        if self._outbox is None:
+            self._outbox, lines = anyio.create_memory_object_stream[bytes](1)
+            self._written = anyio.Event()
+            self._group.start_soon(self._write, self._outbox, lines)
+        await self._outbox.send(text)
+
+    async def finish(self, answer: Answer) -> None:
+        if self._outbox is not None:
+            await self._outbox.send(answer.text)
+            self._outbox.close()
+            await self._written.wait()
+        elif "result" in answer.message:
+            await _respond_with(self._send, 200, answer.text[len(b'{"result":') : -1])
         else:
-            await _respond_with(send, 413 if reply["error"] == TOO_LARGE else 500, line.text)
+            await _respond_with(self._send, 413 if answer.message["error"] == TOO_LARGE else 500, answer.text)
 
-    async def _answer(self, request: Request, outbox: MemoryObjectSendStream[bytes | Answer]) -> None:
-        await outbox.send(await self._receiver.answer(request, outbox.send))
-
-    async def _watch_caller(self, request: Request, receive: Receive, gone: anyio.Event) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            await anyio.lowlevel.checkpoint()
-        gone.set()
-        if request.stoppable:
-            self._receiver.cancel(request.invocation.id)
+    async def _write(
+        self, outbox: MemoryObjectSendStream[bytes], lines: MemoryObjectReceiveStream[bytes]
+    ) -> None:
+        with outbox, lines:
+            await _quietly(self._send, _start(200, b"application/x-ndjson"))
+            async for line in lines:
+                await _quietly(
+                    self._send, {"type": "http.response.body", "body": line + b"\n", "more_body": True}
+                )
+            await _quietly(self._send, {"type": "http.response.body"})
+        self._written.set()
 
 
 def _digest(header: bytes) -> bytes:

@@ -38,7 +38,10 @@ def envelope():
 
 
 async def echo_app(scope, receive, send):
-    if scope["type"] == "http":
+    if scope["type"] == "lifespan":
+        while True:
+            await send({"type": f"{(await receive())['type']}.complete"})
+    else:
         body, message = b"", {"more_body": True}
         while message.get("more_body"):
             body += (message := await receive())["body"]
