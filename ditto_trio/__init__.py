@@ -1,6 +1,8 @@
 """An agent runtime on structured concurrency, for trio and asyncio."""
 
+import importlib
 import logging
+from typing import TYPE_CHECKING
 
 from .config import DefaultModel, ProviderConfig, RuntimeConfig, SandboxPolicy, load_config
 from .contracts import (
@@ -69,10 +71,23 @@ from .runtime import (
     extend_worker,
     optional,
 )
-from .workers.context import create_context_worker
-from .workers.infer import create_infer_worker
-from .workers.interaction import create_interaction_worker
-from .workers.memory import create_memory_worker
+
+if TYPE_CHECKING:
+    from .workers.context import create_context_worker
+    from .workers.infer import create_infer_worker
+    from .workers.interaction import create_interaction_worker
+    from .workers.memory import create_memory_worker
+else:
+    # The built-in workers are nearly half of the import time, so each loads when it is first named.
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        worker = name.removeprefix("create_").removesuffix("_worker")
+        return getattr(importlib.import_module(f".workers.{worker}", __name__), name)
+
+    def __dir__():
+        return {*globals(), *__all__}
+
 
 __all__ = [
     "ABSENT",

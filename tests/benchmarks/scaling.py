@@ -1,6 +1,7 @@
 """The cost of a step at ten times the size, of building a graph, and of importing the package."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -36,9 +37,11 @@ def seconds_to_build(steps):
     return time.perf_counter() - start
 
 
-def seconds_to_import():
-    code = "import time; start = time.perf_counter(); import ditto_trio; print(time.perf_counter() - start)"
-    return float(subprocess.check_output([sys.executable, "-c", code]))
+def seconds_to_import(module):
+    code = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
+    # With bytecode on disk, as after `pip install`. The median leaves out the run that writes it.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
 
 
 def main():
@@ -55,7 +58,8 @@ def main():
     print(
         f"Building a chain of 10,000 steps: {median(seconds_to_build(10_000) for _ in range(5)) * 1e3:.0f} ms"
     )
-    print(f"import ditto_trio: {median(seconds_to_import() for _ in range(11)) * 1e3:.0f} ms")
+    for module in ("ditto_trio", "asyncio", "trio"):
+        print(f"import {module}: {median(seconds_to_import(module) for _ in range(21)) * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":

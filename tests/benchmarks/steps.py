@@ -84,8 +84,8 @@ def draw(costs):
     from matplotlib.figure import Figure
 
     names = [*OURS, *PEERS]
-    figure = Figure(figsize=(14, 3), layout="constrained")
-    for axes, workload in zip(figure.subplots(1, len(WORKLOADS), sharey=True), WORKLOADS, strict=True):
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    for axes, workload in zip(figure.subplots(2, 3, sharey=True).flat, WORKLOADS, strict=True):
         values = [costs[name, workload] for name in reversed(names)]
         bars = axes.barh(names[::-1], values, color=["#9aa5b1"] * len(PEERS) + ["#1f6feb"] * len(OURS))
         axes.bar_label(bars, [f"{value:,.0f}" for value in values], padding=3, fontsize=9)
