@@ -90,7 +90,7 @@ def command_line(parser):
 
 
 def stored_formats():
-    fixtures = [path for path in SNAPSHOT.parent.rglob("*") if re.search(r"-v?\d+$", path.stem)]
+    fixtures = [path for path in SNAPSHOT.parent.rglob("*") if re.fullmatch(r"[a-z_-]+-v?\d+", path.stem)]
     for path in sorted(fixtures):
         digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
         yield f"format {path.relative_to(SNAPSHOT.parent)} sha256={digest}"
