@@ -55,6 +55,7 @@ async def open_worker_process(
     """
     if isinstance(args, str):
         raise ConfigError(f"args must be a list: write {args.split()!r}.")
+    _refuse_while_importing(target.partition(":")[0])
     id = f"process-{uuid.uuid4().hex[:8]}"
     command = [sys.executable, "-m", "ditto_trio.cli", "serve", target, "--ipc"]
     command += [f"--host-id={runtime._registry.host_id}", f"--process-id={id}"]
@@ -85,6 +86,15 @@ async def open_worker_process(
                 runtime._registry.uninstall(transport)
                 if not cancelled:
                     await _stop(child, signal.SIGTERM, drain_timeout + _EXIT_TIMEOUT)
+
+
+def _refuse_while_importing(module: str) -> None:
+    # The child imports the module too, so it would start a child of its own, and so on without end.
+    if getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False):
+        raise ConfigError(
+            f"Importing {module!r} starts a worker process that imports it again. "
+            'Put the program\'s start under `if __name__ == "__main__":`.'
+        )
 
 
 def _child(

@@ -76,6 +76,32 @@ async def test_a_module_that_cannot_be_imported_is_an_error_at_once(capfd):
     assert "There is no module 'no_such'" in capfd.readouterr().err
 
 
+async def test_a_program_without_a_main_guard_does_not_start_children_without_end(
+    tmp_path, monkeypatch, capfd
+):
+    source = """
+        import anyio, os
+        from ditto_trio import Runtime
+        from ditto_trio.transports import open_worker_process
+
+        async def main():
+            # So that this test ends even where the refusal is missing.
+            assert "NESTED" not in os.environ
+            env = {**os.environ, "NESTED": "1"}
+            async with Runtime() as runtime, open_worker_process(runtime, "unguarded:workers", env=env):
+                pass
+
+        anyio.run(main)
+    """
+    (tmp_path / "unguarded.py").write_text(textwrap.dedent(source))
+    monkeypatch.chdir(tmp_path)
+    async with Runtime() as runtime:
+        with pytest.raises(TransportError, match="did not start"):
+            async with open_worker_process(runtime, "unguarded:workers"):
+                pass
+    assert 'under `if __name__ == "__main__":`' in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(("killed", "anyio_backend"), [(False, "trio"), (True, "asyncio")])
 async def test_what_the_process_started_ends_with_it(tmp_path, monkeypatch, killed, anyio_backend):
     source = """
