@@ -48,14 +48,15 @@ _NO_ANSWER = {
 }
 
 
-def describe_all(tools: Iterable[Offer]) -> list[ActionDescriptor]:
-    """Give what a model is told that it may ask for."""
+def listed(tools: Iterable[Offer]) -> list[Offer]:
+    """Refuse a lone tool."""
     if not isinstance(tools, Iterable):
         raise ContractError("tools must be a list, as in tools=[my_tool].")
-    return [_describe(tool) for tool in tools]
+    return list(tools)
 
 
-def _describe(tool: Offer) -> ActionDescriptor:
+def describe(tool: Offer) -> ActionDescriptor:
+    """Give what a model is told that it may ask for."""
     if isinstance(tool, RegisteredTool):
         return ActionDescriptor(name=tool.name, description=tool.description, input_schema=tool.input_schema)
     if isinstance(tool, McpCapability):

@@ -8,14 +8,14 @@ can replay it.
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ditto_trio.contracts import DittoError, ErrorInfo, Message, NodeResult, Usage
+from ditto_trio.contracts import DittoError, ErrorInfo, Message, NodeResult, ToolCall, Usage
 from ditto_trio.contracts._node import result_error
-from ditto_trio.runtime import Graph, Plan, RunOptions, StepEvent
-from ditto_trio.runtime._router import Router
+from ditto_trio.runtime import Graph, Plan, RunOptions, StepEvent, StepOptions
+from ditto_trio.runtime._options import WhileBusy
 from ditto_trio.workers.infer import SAMPLE, GenerationConfig, SampleInput, SampleOutput
 from ditto_trio.workers.infer._budget import DEFAULT_MAX_TOKENS
 from ditto_trio.workers.infer._usage import cost_nothing, total_tokens
@@ -56,12 +56,15 @@ class Agent:
     error: ErrorInfo | None = None
     latest = Message(role="assistant", content="")
 
-    def __init__(self, history: Conversation, limits: Limits, options: RunOptions) -> None:
+    def __init__(
+        self, history: Conversation, limits: Limits, idempotent: Collection[str], options: RunOptions
+    ) -> None:
         self.samples: list[SampleOutput] = []
         self.usages: list[Usage | None] = []
         self.actions: dict[str, Action] = {}  # by call id, of every turn
         self._history = history
         self._limits = limits
+        self._idempotent = idempotent  # names of tools
         self._options = options
         self._tokens_left = limits.tokens
         self._calls_left = limits.calls
@@ -138,13 +141,12 @@ class Agent:
         for action in allowed:
             action.route(router)
             if action.observation is None:
-                graph = graph.node(action.call.id, action.node, [], action.bind)
+                marks: StepOptions = {"idempotent": True} if action.call.name in self._idempotent else {}
+                graph = graph.node(action.call.id, action.node, [], action.bind, **marks)
             else:
                 self._transcript.replace(action.place, action.message)
-        # Waiting for a worker that is busy is right. Waiting for one that nobody registered hides a mistake.
         chosen = "wait_for_worker" in self._options or self._plan._call.options.wait_for_worker
-        wait = not chosen and all(_is_served(action, router) for action in allowed)
-        options: RunOptions = {"wait_for_worker": self._limits.seconds} if wait else {}
+        options: RunOptions = {} if chosen else {"wait_for_worker": WhileBusy(self._limits.seconds)}
         await self._run(graph, [action.call for action in allowed], "dependency_failed", options)
         for action in allowed:
             if action.halts and action.observation and (error := action.observation.error):
@@ -197,23 +199,25 @@ class Agent:
         self.usages.append(reply.usage)
         self.latest = reply.message
         calls = reply.action_requests or ()
-        if not all(c.id.strip() and c.id not in self.actions and c.name in self._descriptors for c in calls):
+        if fault := next(filter(None, map(self._fault_of, calls)), None):
             self._cut_short(reply.text)
-            problem = "The model gave a call a blank or used id, or asked for a tool that it does not have."
-            return self.stop("error", "INVALID_MODEL_OUTPUT", problem)
+            return self.stop("error", "INVALID_MODEL_OUTPUT", f"The model {fault}.")
         first = len(self._transcript.messages) + 1
         self._turn = [Action(call, self._descriptors[call.name], first + n) for n, call in enumerate(calls)]
         self.actions |= {action.call.id: action for action in self._turn}
         self._transcript.add([reply.message], [action.message for action in self._turn])
 
+    def _fault_of(self, call: ToolCall) -> str | None:
+        if call.name not in self._descriptors:
+            return f"asked for the tool {call.name[:64]!r}, which it does not have"
+        if call.id in self.actions:
+            return f"gave a call the id {call.id[:64]!r}, which an earlier call of this run has"
+        return None if call.id.strip() else "gave a call a blank id"
+
     def _cut_short(self, text: str) -> None:
         if text.strip():
             self.latest = Message(role="assistant", content=text, metadata={"interrupted": True})
             self._transcript.add([self.latest])
-
-
-def _is_served(action: Action, router: Router) -> bool:
-    return any(action.node.name in replica.capabilities for replica in router.replicas.values())
 
 
 def _text_in(payload: object) -> str | None:

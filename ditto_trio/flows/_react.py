@@ -25,9 +25,9 @@ from ditto_trio.workers.infer import GenerationConfig, ModelConfig, SampleInput,
 from ditto_trio.workers.infer._checks import check_generation, check_sample
 from ditto_trio.workers.infer._text import text_of
 from ditto_trio.workers.infer._usage import sum_usage
-from ditto_trio.workers.interaction import Observation
+from ditto_trio.workers.interaction import Observation, RegisteredTool
 
-from ._actions import Offer, describe_all
+from ._actions import Offer, describe, listed
 from ._agent import Agent, Limits, StopReason
 from ._conversation import Conversation, checked_messages
 from ._runner import engine_of
@@ -110,11 +110,12 @@ async def run_react_flow(
     news = _messages_of(prompt)
     if not news and not history.messages:
         raise ContractError("There is nothing to answer. Give a prompt, or a history that is not empty.")
+    tools = listed(tools)
     given = SampleInput(
         messages=[Message(role="system", content=system)] if system else [],
         model=model,
         generation=generation,
-        actions=describe_all(tools) or None,
+        actions=[describe(tool) for tool in tools] or None,
         output_schema=output_schema,
         metadata=metadata,
     )
@@ -123,7 +124,8 @@ async def run_react_flow(
     if request.generation is not None:
         check_generation(request.generation)
 
-    agent = Agent(history, limits, options)
+    idempotent = {tool.name for tool in tools if isinstance(tool, RegisteredTool) and tool.idempotent}
+    agent = Agent(history, limits, idempotent, options)
     # Around the plan, so that the plan depends on no clock, and a durable run that is out of time can resume.
     with anyio.move_on_after(limits.seconds):
         await runner.plan(agent.react, request, news, max_graphs=math.inf, **options)

@@ -12,6 +12,7 @@ from ditto_trio.contracts import GraphError, NoWorkerAvailableError, StepTimeout
 
 from ._call import reap
 from ._context import WorkerContext
+from ._options import WhileBusy
 from ._ports import Invocation, Transport
 from ._replica import Replica
 
@@ -76,6 +77,8 @@ async def _wait_for_replica(
     hopeless = [replica for replica, error in refusals.items() if error.code in _LASTING_REFUSALS]
     if hopeless and set(hopeless) >= set(router.able(node, pin)):
         raise refusals[hopeless[0]]
+    if isinstance(step.call.options.wait_for_worker, WhileBusy) and not router.able(node, pin):
+        raise router.none_available(node, pin)
     while (now := anyio.current_time()) < deadline:
         replica = None
         with anyio.move_on_after(min(deadline - now, _REMOTE_POLL if router.has_remote(node) else math.inf)):

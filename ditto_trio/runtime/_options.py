@@ -29,6 +29,10 @@ class RunOptions(TypedDict, total=False):
     """Seconds that a step waits for a worker with spare capacity. Default: 0, which fails at once."""
 
 
+class WhileBusy(float):
+    """A `wait_for_worker` that nobody asked for. Waiting for a missing worker would hide a mistake."""
+
+
 @dataclass(frozen=True, slots=True)
 class Options:
     """`RunOptions`, checked and with the defaults filled in."""

@@ -26,6 +26,7 @@ from ditto_trio import (
     from_json,
     to_json,
 )
+from ditto_trio.checkpoints import Checkpoint, SqliteCheckpointStore, UnknownOutcomeError
 from ditto_trio.flows import Conversation, ReactResult, run_react_flow
 from ditto_trio.sandbox import SandboxPolicy
 from ditto_trio.testing import ScriptedProvider
@@ -130,6 +131,46 @@ async def test_a_worker_that_was_never_registered_is_not_waited_for():
         result = await run_react_flow(runtime, "Go", tools=[echo], history=history, timeout=math.inf)
     assert "INTERACTION.ACT.TOOL: no registered worker" in result.error.message
     assert statuses(history) == {"a": "not_started"}
+
+
+async def test_nor_is_one_that_a_tool_needs():
+    @tool
+    async def look_up(ctx: WorkerContext) -> str:
+        return await ctx.invoke("ORDERS.STATUS", 7)
+
+    result, _, _ = await react(call("a", "look_up"), tools=[look_up], timeout=math.inf)
+    assert "ORDERS.STATUS: no registered worker" in result.error.message
+
+
+async def test_a_repeated_call_id_is_named():
+    result, _, _ = await react(echoes("a"), echoes("a"))
+    assert "the id 'a', which an earlier call" in result.error.message
+
+
+@pytest.mark.parametrize("idempotent", [True, False])
+async def test_a_resume_repeats_an_interrupted_call_only_if_its_tool_is_idempotent(idempotent):
+    keys = []
+
+    @tool(idempotent=idempotent)
+    async def look_up(ctx: WorkerContext) -> None:
+        keys.append(ctx.idempotency_key)
+        if len(keys) == 1:
+            scope.cancel()
+            await anyio.sleep_forever()
+
+    model = ScriptedProvider(call("a", "look_up"), "Done")
+    async with SqliteCheckpointStore(":memory:") as store, agent_runtime(model, [look_up]) as runtime:
+        turn = partial(
+            run_react_flow, runtime, "Go", tools=iter([look_up]), checkpoint=Checkpoint(store, "1")
+        )
+        with anyio.CancelScope() as scope:
+            await turn()
+        if idempotent:
+            assert (await turn(tools=[look_up])).text == "Done"
+        else:
+            with pytest.raises(UnknownOutcomeError):
+                await turn(tools=[look_up])
+    assert keys == keys[:1] * (2 if idempotent else 1)
 
 
 async def test_failed_results_go_back_to_the_model():

@@ -20,10 +20,15 @@ def tool(
     name: str | None = None,
     effects: Collection[Effect] = (),
     requires_approval: bool = False,
+    idempotent: bool = False,
 ) -> RegisteredTool: ...
 @overload
 def tool(
-    *, name: str | None = None, effects: Collection[Effect] = (), requires_approval: bool = False
+    *,
+    name: str | None = None,
+    effects: Collection[Effect] = (),
+    requires_approval: bool = False,
+    idempotent: bool = False,
 ) -> Callable[[Callable[..., object]], RegisteredTool]: ...
 def tool(
     fn: Callable[..., object] | None = None,
@@ -32,6 +37,7 @@ def tool(
     name: str | None = None,
     effects: Collection[Effect] = (),
     requires_approval: bool = False,
+    idempotent: bool = False,
 ) -> RegisteredTool | Callable[[Callable[..., object]], RegisteredTool]:
     """Turn a function into a tool: its docstring is the description, and its annotations are the schema.
 
@@ -58,6 +64,7 @@ def tool(
             execute=execute,
             effects=effects,
             requires_approval=requires_approval,
+            idempotent=idempotent,
         )
 
     return decorate if fn is None else decorate(fn)

@@ -27,6 +27,7 @@ class RegisteredTool:
     `execute(arguments, ctx)` runs only once the arguments meet `input_schema` and `validate(arguments)` has
     not raised `ToolError`. It may be async, or plain, and then runs in a thread. It returns a string, any
     other value that has a JSON form, or a `ToolResult`. `effects` are labels for the application to read.
+    `idempotent` lets `run_react_flow` repeat a call whose outcome is unknown.
     """
 
     name: str
@@ -36,6 +37,7 @@ class RegisteredTool:
     validate: Callable[[Any], object] | None = None
     effects: Collection[Effect] = ()
     requires_approval: bool = False
+    idempotent: bool = False
     _meets_schema: Callable[[JsonObject], None] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
