@@ -19,6 +19,7 @@ from ditto_trio.checkpoints import (
     SqliteCheckpointStore,
 )
 from ditto_trio.contracts import DittoError, JsonValue, to_json
+from ditto_trio.runtime._summary import printable
 
 Action: TypeAlias = Callable[[CheckpointStore, argparse.Namespace], Awaitable[None]]
 
@@ -129,15 +130,11 @@ def _print_run(state: RunState) -> None:
 
 
 def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    lines = [[_printable(cell) for cell in row] for row in (headings, *rows)]
+    # A model may have written a cell, and a person approves what they see.
+    lines = [[printable(cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def _printable(text: str) -> str:
-    """Escape control characters: a model may have written this, and a person approves what they see."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _time(seconds: float) -> str:

@@ -13,12 +13,13 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ditto_trio.contracts import DittoError, ErrorInfo, Message, NodeResult, ToolCall, Usage
+from ditto_trio.contracts._common import total_tokens
 from ditto_trio.contracts._node import result_error
 from ditto_trio.runtime import Graph, Plan, RunOptions, StepEvent, StepOptions
 from ditto_trio.runtime._options import WhileBusy
 from ditto_trio.workers.infer import SAMPLE, GenerationConfig, SampleInput, SampleOutput
 from ditto_trio.workers.infer._budget import DEFAULT_MAX_TOKENS
-from ditto_trio.workers.infer._usage import cost_nothing, total_tokens
+from ditto_trio.workers.infer._usage import cost_nothing
 
 from ._actions import Action
 from ._conversation import Conversation

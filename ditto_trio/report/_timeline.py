@@ -10,6 +10,7 @@ from string import Template
 from typing import Any
 
 from ditto_trio.contracts import to_json
+from ditto_trio.contracts._common import total_tokens
 from ditto_trio.runtime import GraphRecord, RunRecord, StepRecord, _summary
 
 from ._json import encodable, payload_json
@@ -74,7 +75,7 @@ def _describe(record: RunRecord, payloads: bool) -> dict[str, Any]:
             "worker": _summary.worker_label(step) or None,
             "address": to_json(step.worker),
             "attempts": step.attempts,
-            "tokens": _summary.tokens(step),
+            "tokens": total_tokens(step.usage),
             "usage": to_json(step.usage),
             "error": None
             if step.error is None
@@ -95,7 +96,7 @@ def _describe(record: RunRecord, payloads: bool) -> dict[str, Any]:
         "stop": offset(_summary.run_stop_moment(record)),
         "began": began,
         "duration": offset(ended),
-        "tokens": _summary.total_tokens(record),
+        "tokens": _summary.tokens_of_run(record),
         "payloads": payloads,
         "rows": rows,
     }

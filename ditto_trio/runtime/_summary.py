@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ditto_trio._support.waiting import first_error
 from ditto_trio.contracts import DittoError
+from ditto_trio.contracts._common import total_tokens
 
 from ._record import GraphRecord, RunRecord, StepRecord
 
@@ -117,23 +118,12 @@ def outcome(step: StepRecord, stop: float | None) -> str:
     return "drained" if step.started_at <= stop < step.ended_at else step.status
 
 
-def tokens(step: StepRecord) -> int | None:
-    usage = step.usage
-    if usage is None:
-        return None
-    if usage.total_tokens is not None:
-        return usage.total_tokens
-    if usage.input_tokens is None or usage.output_tokens is None:
-        return None
-    return usage.input_tokens + usage.output_tokens
-
-
-def total_tokens(record: RunRecord) -> int:
+def tokens_of_run(record: RunRecord) -> int:
     """Add up the tokens. A step may pass on the usage of calls that it made, which then counts once."""
     below: Counter[StepRecord | None] = Counter()
     known = set(steps_of(record))
     for graph in reversed(record.graphs):  # a nested graph begins after the one around it
-        used = sum(max(tokens(step) or 0, below[step]) for step in graph.steps.values())
+        used = sum(max(total_tokens(step.usage) or 0, below[step]) for step in graph.steps.values())
         below[graph.parent if graph.parent in known else None] += used
     return below[None]
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from unicodedata import combining, east_asian_width
 
+from ditto_trio.contracts._common import total_tokens
+
 from . import _summary
 from ._record import RunRecord
 
@@ -21,7 +23,7 @@ def table(record: RunRecord) -> str:
             continue
         status = _summary.outcome(step, _summary.stop_moment(record, graph)).replace("_", " ")
         counts[status] += 1
-        tokens, start, end = _summary.tokens(step), step.started_at, step.ended_at
+        tokens, start, end = total_tokens(step.usage), step.started_at, step.ended_at
         rows.append(
             {
                 "step": "  " * depth + step.id,
@@ -43,7 +45,7 @@ def table(record: RunRecord) -> str:
         return f"{footer}."
     footer += f". {', '.join(f'{n:,} {status}' for status, n in counts.items())}"
     footer += f" in {_duration(ended - began)}"
-    if tokens := _summary.total_tokens(record):
+    if tokens := _summary.tokens_of_run(record):
         footer += f", {tokens:,} tokens"
     return "\n".join([*_aligned(rows), f"{footer}."])
 

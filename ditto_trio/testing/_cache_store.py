@@ -1,13 +1,12 @@
 """The rules that every INFER cache store keeps."""
 
-import uuid
 from functools import partial
 
 import anyio
 
 from ditto_trio.workers.infer import CacheKey, CacheLookupOutput, CacheSelector, CacheStore
 
-from ._conformance import AWKWARD_TEXTS, AWKWARD_VALUES, OpenStore, cancel_after, check_rules, expect
+from ._conformance import AWKWARD_TEXTS, AWKWARD_VALUES, OpenStore, cancel_after, check_rules, expect, new_id
 
 _MISS = CacheLookupOutput(hit=False)
 _LONG = 600
@@ -32,12 +31,8 @@ async def check_cache_store(open_store: OpenStore[CacheStore]) -> None:
     await check_rules(open_store, rules)
 
 
-def _unique() -> str:
-    return f"check-{uuid.uuid4()}"
-
-
 def _key(key: str = "key", namespace: str | None = None) -> CacheKey:
-    return CacheKey(scope="check", key=key, namespace=namespace or _unique())
+    return CacheKey(scope="check", key=key, namespace=namespace or new_id())
 
 
 def _hit(value: object) -> CacheLookupOutput:
@@ -65,10 +60,10 @@ async def _what_is_stored_is_a_copy(store: CacheStore, replica: CacheStore) -> N
 
 
 async def _invalidation_drops_what_matches_and_counts_it(store: CacheStore, replica: CacheStore) -> None:
-    space, tag = _unique(), _unique()
+    space, tag = new_id(), new_id()
     keys = [_key("by key", space), _key("by tag", space), _key("by tag"), _key("by namespace", space), _key()]
     for n, key in enumerate(keys):
-        await store.write(key, n, ttl=_LONG, tags=[tag, _unique()] if n < 3 else [])
+        await store.write(key, n, ttl=_LONG, tags=[tag, new_id()] if n < 3 else [])
     for selector, dropped, left in [
         (CacheSelector(type="key", key=keys[0]), 1, keys[1:]),
         (_tagged(tag), 2, keys[3:]),
@@ -82,7 +77,7 @@ async def _invalidation_drops_what_matches_and_counts_it(store: CacheStore, repl
 
 
 async def _a_write_replaces_the_tags(store: CacheStore, replica: CacheStore) -> None:
-    key, old, new = _key(), _unique(), _unique()
+    key, old, new = _key(), new_id(), new_id()
     await store.write(key, 1, ttl=_LONG, tags=[old])
     await store.write(key, 2, ttl=_LONG, tags=[new])
     expect("the count by the old tag", await replica.invalidate(_tagged(old)), 0)
@@ -90,7 +85,7 @@ async def _a_write_replaces_the_tags(store: CacheStore, replica: CacheStore) -> 
 
 
 async def _an_entry_lives_as_long_as_its_last_write_says(store: CacheStore, replica: CacheStore) -> None:
-    tag = _unique()
+    tag = new_id()
     lifetimes = {_key(): pair for pair in [(0.05, None), (0.05, _LONG), (None, 0), (None, 0.05)]}
     for key, (first, last) in lifetimes.items():
         await store.write(key, "first", ttl=first, tags=[tag])
@@ -109,7 +104,7 @@ async def _an_entry_lives_as_long_as_its_last_write_says(store: CacheStore, repl
 
 
 async def _keys_and_tags_stay_apart_whatever_their_text(store: CacheStore, replica: CacheStore) -> None:
-    own = _unique()
+    own = new_id()
     keys = [
         *(_key(text, own) for text in AWKWARD_TEXTS),
         CacheKey(scope="check:a", key="b", namespace=own),
@@ -126,7 +121,7 @@ async def _keys_and_tags_stay_apart_whatever_their_text(store: CacheStore, repli
 
 
 async def _racing_writers_lose_no_entry(store: CacheStore, replica: CacheStore) -> None:
-    contested, shared = _key(), _unique()
+    contested, shared = _key(), new_id()
 
     async def write(writer: CacheStore, n: int) -> None:
         await writer.write(_key(), n, ttl=_LONG, tags=[shared])
@@ -145,7 +140,7 @@ async def _racing_writers_lose_no_entry(store: CacheStore, replica: CacheStore) 
 async def _a_cancelled_write_is_whole_or_absent(store: CacheStore, replica: CacheStore) -> None:
     value = "x" * 50_000
     for waits in range(12):
-        key, tag = _key(), _unique()
+        key, tag = _key(), new_id()
         await cancel_after(waits, partial(store.write, key, value, ttl=_LONG, tags=[tag]))
         found = await replica.lookup(key)
         expect("the entry", found, _hit(value) if found.hit else _MISS)

@@ -7,7 +7,7 @@ import anyio
 
 from ditto_trio.checkpoints import CheckpointStore, RunStatus
 
-from ._conformance import AWKWARD_TEXTS, OpenStore, cancel_after, check_rules, code_of, expect
+from ._conformance import AWKWARD_TEXTS, OpenStore, cancel_after, check_rules, code_of, expect, new_id
 
 _LONG = 600.0  # a lease that outlasts any rule
 _SHORT = 0.02
@@ -35,10 +35,6 @@ async def check_checkpoint_store(open_store: OpenStore[CheckpointStore]) -> None
     await check_rules(open_store, rules)
 
 
-def _new_id() -> str:
-    return f"check-{uuid.uuid4().hex}"
-
-
 async def _status(store: CheckpointStore, run: str) -> RunStatus:
     return (await store.read(run))[0].status
 
@@ -54,7 +50,7 @@ async def _make(store: CheckpointStore, run: str, entries: dict[str, str]) -> No
 
 
 async def _what_is_written_is_read_back(store: CheckpointStore, replica: CheckpointStore) -> None:
-    run, entries = _new_id(), {text: text for text in AWKWARD_TEXTS} | {"large": "large " * 200_000}
+    run, entries = new_id(), {text: text for text in AWKWARD_TEXTS} | {"large": "large " * 200_000}
     expect("the entries of a new run", dict(await store.claim(run, "a", _LONG)), {})
     await store.write(run, "a", _LONG, entries | {"replaced": "old", "removed": "old"})
     await store.write(run, "a", _LONG, {"replaced": "new", "removed": None, "never there": None})
@@ -67,7 +63,7 @@ async def _what_is_written_is_read_back(store: CheckpointStore, replica: Checkpo
 
 
 async def _a_run_that_does_not_exist_is_not_found(store: CheckpointStore, replica: CheckpointStore) -> None:
-    run = _new_id()
+    run = new_id()
     expect("adding to it", await code_of(store.add(run, "k", "v")), "RUN_NOT_FOUND")
     expect("writing to it", await code_of(store.write(run, "a", _LONG, {"k": "v"})), "CLAIM_LOST")
     await store.release(run, "a", "finished")
@@ -78,7 +74,7 @@ async def _a_run_that_does_not_exist_is_not_found(store: CheckpointStore, replic
 async def _a_claim_keeps_others_out_until_it_is_released(
     store: CheckpointStore, replica: CheckpointStore
 ) -> None:
-    run = _new_id()
+    run = new_id()
     await store.claim(run, "a", _LONG)
     await replica.release(run, "b", "finished")
     expect("the status after a stranger's release", await _status(replica, run), "running")
@@ -95,7 +91,7 @@ async def _one_of_several_claims_at_once_wins(store: CheckpointStore, replica: C
     async def claim(claimant: CheckpointStore, run: str, codes: list[str]) -> None:
         codes.append(await code_of(claimant.claim(run, uuid.uuid4().hex, _LONG)) or "won")
 
-    new, released = _new_id(), _new_id()
+    new, released = new_id(), new_id()
     await _make(store, released, {})
     for run in (new, released):
         codes: list[str] = []
@@ -108,7 +104,7 @@ async def _one_of_several_claims_at_once_wins(store: CheckpointStore, replica: C
 async def _a_lapsed_claim_can_be_taken_and_its_owner_cannot_write(
     store: CheckpointStore, replica: CheckpointStore
 ) -> None:
-    run = _new_id()
+    run = new_id()
     await _make(store, run, {"k": "kept"})
     await store.claim(run, "stalled", _SHORT)
     await anyio.sleep(3 * _SHORT)
@@ -124,7 +120,7 @@ async def _a_lapsed_claim_can_be_taken_and_its_owner_cannot_write(
 
 
 async def _a_write_renews_the_claim(store: CheckpointStore, replica: CheckpointStore) -> None:
-    run = _new_id()
+    run = new_id()
     await store.claim(run, "a", _SHORT)
     await anyio.sleep(3 * _SHORT)  # nobody has taken over, so the claim can still be renewed
     await store.write(run, "a", _LONG, {})
@@ -133,7 +129,7 @@ async def _a_write_renews_the_claim(store: CheckpointStore, replica: CheckpointS
 
 
 async def _a_release_sets_the_status_or_keeps_it(store: CheckpointStore, replica: CheckpointStore) -> None:
-    run = _new_id()
+    run = new_id()
     statuses: tuple[RunStatus, ...] = ("paused", "unknown", "failed", "stopped", "interrupted", "finished")
     for status in statuses:
         for given in (status, None):
@@ -143,7 +139,7 @@ async def _a_release_sets_the_status_or_keeps_it(store: CheckpointStore, replica
 
 
 async def _the_first_value_that_is_added_stands(store: CheckpointStore, replica: CheckpointStore) -> None:
-    run, seen = _new_id(), set()
+    run, seen = new_id(), set()
 
     async def add(adder: CheckpointStore, value: str) -> None:
         seen.add(await adder.add(run, "answer", value))
@@ -158,7 +154,7 @@ async def _the_first_value_that_is_added_stands(store: CheckpointStore, replica:
 
 
 async def _a_deleted_run_leaves_nothing(store: CheckpointStore, replica: CheckpointStore) -> None:
-    run = _new_id()
+    run = new_id()
     await _make(store, run, {"k": "v"})
     await _make(store, run + "x", {"k": "another's"})
     expect("deleting a run", await replica.delete(run), True)
@@ -171,7 +167,7 @@ async def _a_deleted_run_leaves_nothing(store: CheckpointStore, replica: Checkpo
 
 
 async def _runs_are_listed_in_pages_by_code_point(store: CheckpointStore, replica: CheckpointStore) -> None:
-    start = _new_id()
+    start = new_id()
     ids = [start + end for end in ("a", "B", "a b", "ab", "%", "_", "é", "\uff21", "🙂")]
     for id in ids:
         await _make(store, id, {})
@@ -186,7 +182,7 @@ async def _runs_are_listed_in_pages_by_code_point(store: CheckpointStore, replic
 
 
 async def _a_cancelled_write_is_all_or_nothing(store: CheckpointStore, replica: CheckpointStore) -> None:
-    run, keys = _new_id(), "abcd"
+    run, keys = new_id(), "abcd"
     await store.claim(run, "a", _LONG)
     for waits in range(10):
         await store.write(run, "a", _LONG, dict.fromkeys(keys, "old"))

@@ -2,6 +2,7 @@
 
 import itertools
 import types
+import uuid
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeAlias, TypeVar
@@ -20,6 +21,11 @@ _SCALARS = ("", "é 記憶 🙂 \0 \u2028", None, False, 0, 2**63 + 1, 0.1)
 AWKWARD_VALUES: tuple[object, ...] = (*_SCALARS, [], {}, {"b": [[], None], "a": "1"})
 
 _RULE_TIMEOUT = 60
+
+
+def new_id() -> str:
+    """Give a name that no earlier check has left in the store."""
+    return f"check-{uuid.uuid4()}"
 
 
 async def check_rules(

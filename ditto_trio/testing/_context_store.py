@@ -1,6 +1,5 @@
 """The rules that every context state store keeps."""
 
-import uuid
 from functools import partial
 
 import anyio
@@ -8,7 +7,16 @@ import anyio
 from ditto_trio.contracts import Reference
 from ditto_trio.workers.context import Context, ContextItem, ContextScope, ContextStateStore, StoredContext
 
-from ._conformance import AWKWARD_TEXTS, AWKWARD_VALUES, OpenStore, cancel_after, check_rules, code_of, expect
+from ._conformance import (
+    AWKWARD_TEXTS,
+    AWKWARD_VALUES,
+    OpenStore,
+    cancel_after,
+    check_rules,
+    code_of,
+    expect,
+    new_id,
+)
 
 _Store = ContextStateStore
 
@@ -31,7 +39,7 @@ async def check_context_store(open_store: OpenStore[ContextStateStore]) -> None:
 
 
 def _new_scope() -> ContextScope:
-    return ContextScope(session_id=f"check-{uuid.uuid4()}")
+    return ContextScope(session_id=new_id())
 
 
 def _holding(*contents: object) -> Context:
@@ -86,7 +94,7 @@ async def _what_is_stored_is_a_copy(store: _Store, replica: _Store) -> None:
 
 
 async def _scopes_stay_apart_whatever_their_text(store: _Store, replica: _Store) -> None:
-    own = f"check-{uuid.uuid4()}"
+    own = new_id()
     scopes = [
         *(ContextScope(session_id=own, turn_id=text) for text in AWKWARD_TEXTS),
         ContextScope(session_id=own, turn_id="a", invocation_id="b"),

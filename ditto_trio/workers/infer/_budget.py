@@ -12,10 +12,11 @@ import anyio
 
 from ditto_trio.config._rules import whole
 from ditto_trio.contracts import to_json
+from ditto_trio.contracts._common import total_tokens
 from ditto_trio.contracts._json import dump_json
 
 from ._contracts import GenerationConfig, InferError, Report, SampleInput, SampleOutput
-from ._usage import cost_nothing, total_tokens
+from ._usage import cost_nothing
 
 # For a call that names no limit. Asking for all of a large budget would be refused by the vendor.
 DEFAULT_MAX_TOKENS = 4096

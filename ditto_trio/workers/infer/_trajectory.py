@@ -8,6 +8,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from ditto_trio.contracts import JsonObject, JsonValue, Message, from_json, to_json
+from ditto_trio.contracts._common import total_tokens
 
 from ._budget import TokenBudget
 from ._contracts import GenerationConfig, InferError, Report, SampleInput, SampleOutput
@@ -25,7 +26,7 @@ from ._reasoning_contracts import (
     TrajectoryOutput,
 )
 from ._text import json_text
-from ._usage import sum_usage, total_tokens
+from ._usage import sum_usage
 
 
 class OutOfBudget(Exception):

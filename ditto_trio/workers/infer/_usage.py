@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ditto_trio.contracts import DittoError, Usage
+from ditto_trio.contracts._common import total_tokens
 
 # Failures that come before a model has read anything.
 _FREE_FAILURES = frozenset(
@@ -20,17 +21,6 @@ _FREE_FAILURES = frozenset(
 def cost_nothing(error: BaseException) -> bool:
     """Say whether a call that ended with this error is known to have used no tokens."""
     return isinstance(error, DittoError) and error.code in _FREE_FAILURES
-
-
-def total_tokens(usage: Usage | None) -> int | None:
-    """Give what a call used in all, if that is known."""
-    if usage is None:
-        return None
-    if usage.total_tokens is not None:
-        return usage.total_tokens
-    if usage.input_tokens is None or usage.output_tokens is None:
-        return None
-    return usage.input_tokens + usage.output_tokens
 
 
 def sum_usage(usages: Sequence[Usage | None]) -> Usage | None:
