@@ -22,13 +22,10 @@ from ditto_trio import (
     define_worker,
 )
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, UnknownOutcomeError
-from tests.support.durable import WORK, cancels, hangs, result, steps
+from tests.support.durable import CHAIN, DONE, WORK, cancels, hangs, result, steps
 from tests.support.lab import asyncio_only, gives, raises
 
 pytestmark = pytest.mark.anyio
-
-CHAIN = steps("a", "b:a", "c:b")
-DONE = {"a": "A", "b": "B", "c": "C"}
 
 
 async def unknown_steps(call):

@@ -10,13 +10,10 @@ import pytest
 from ditto_trio import RunRecord
 from ditto_trio.adapters.postgres import PostgresCheckpointStore
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, UnknownOutcomeError
-from tests.support.durable import WORK, Job, QuickStore, steps
+from tests.support.durable import CHAIN, DONE, WORK, Job, QuickStore, steps
 from tests.support.lab import Gate, gives
 
 pytestmark = pytest.mark.anyio
-
-CHAIN = steps("a", "b:a", "c:b")
-DONE = {"a": "A", "b": "B", "c": "C"}
 
 
 async def code_of(call):

@@ -1,10 +1,8 @@
 import runpy
-import subprocess
-import sys
 
 import pytest
 
-from tests.support.docs import ROOT
+from tests.support.docs import ROOT, run_example
 
 PORTABLE = {
     "sequence_and_batch": ["{'tidy': 'hello world', 'count': 2}", "[1, 2, 3]"],
@@ -43,5 +41,4 @@ async def test_example_prints_what_it_should(name, capsys):
 
 @pytest.mark.parametrize("name", EMBEDDED)
 def test_embedding_example_runs_as_a_program(name):
-    done = subprocess.run([sys.executable, ROOT / "examples" / f"{name}.py"], capture_output=True, text=True)
-    assert (done.stdout.splitlines(), done.stderr) == (EMBEDDED[name], "")
+    assert run_example(name) == EMBEDDED[name]

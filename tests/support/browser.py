@@ -1,6 +1,5 @@
 """Chromium, driven through chromedriver's WebDriver protocol."""
 
-import base64
 import os
 import re
 import signal
@@ -69,9 +68,6 @@ class Browser:
     def complaints(self):
         """Give what the console has said since the last call, such as errors and refused requests."""
         return [entry["message"] for entry in self._send("se/log", type="browser")]
-
-    def screenshot(self):
-        return base64.b64decode(self._devtools("Page.captureScreenshot")["data"])
 
 
 @contextmanager

@@ -1,14 +1,23 @@
-"""Running the Python blocks of a Markdown page."""
+"""Running the Python blocks of a Markdown page, and the examples."""
 
 import ast
 import inspect
 import re
+import subprocess
 import sys
 import types
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(?:<!-- needs: (?P<needs>[\w-]+) -->\n)?^```python\n(?P<code>.*?)^```", re.M | re.S)
+
+
+def run_example(name, *arguments):
+    """Run an example as a program, which must succeed quietly, and give the lines that it printed."""
+    command = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout.splitlines()
 
 
 async def run_page(path, *, needs=(), replace=None):

@@ -91,6 +91,10 @@ def steps(*specs, id="g", tries=(), **options):
     return graph
 
 
+CHAIN = steps("a", "b:a", "c:b")
+DONE = {"a": "A", "b": "B", "c": "C"}
+
+
 def cancels(scope):
     async def action(ctx):
         scope.cancel()

@@ -1,13 +1,14 @@
+from contextlib import ExitStack
+
 import pytest
 
-from tests.support.nats import NatsServer
 from tests.support.remote import Trail
 
 
 @pytest.fixture(scope="module")
-def broker():
-    with NatsServer() as server:
-        yield server
+def shared_servers():
+    with ExitStack() as stack:
+        yield stack, {}
 
 
 @pytest.fixture

@@ -43,12 +43,6 @@ def redis(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module")
-def shared_servers():
-    with ExitStack() as stack:
-        yield stack, {}
-
-
 @pytest.fixture
 def start(request, kind, anyio_backend):
     """Give a function that starts a server of this placement."""

@@ -38,12 +38,6 @@ def start(request, kind):
     return partial(Server, kind, nats=request.getfixturevalue("broker") if kind == "nats" else None)
 
 
-@pytest.fixture(scope="module")
-def shared_servers():
-    with ExitStack() as stack:
-        yield stack, {}
-
-
 @pytest.fixture
 def server(kind, start, shared_servers):
     stack, servers = shared_servers

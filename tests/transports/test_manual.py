@@ -1,11 +1,10 @@
 """The placement pages and the example work as written."""
 
-import subprocess
 import sys
 
 import pytest
 
-from tests.support.docs import BLOCK, ROOT, run_page
+from tests.support.docs import BLOCK, ROOT, run_example, run_page
 from tests.support.placements import TOKEN, Server
 
 
@@ -24,7 +23,5 @@ async def test_the_pages_code_runs(broker, tmp_path, monkeypatch):
 
 
 def test_the_example_runs_one_graph_in_every_placement(broker):
-    command = [sys.executable, ROOT / "examples/placement.py", broker.url]
-    done = subprocess.run(command, capture_output=True, text=True)
     remote = [f"{name}: HELLO from another process" for name in ("IPC", "HTTP", "NATS")]
-    assert (done.stdout.splitlines(), done.stderr) == (["direct: HELLO from this process", *remote], "")
+    assert run_example("placement", broker.url) == ["direct: HELLO from this process", *remote]

@@ -30,12 +30,6 @@ from tests.support.remote import Trail
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(scope="module")
-def broker():
-    with NatsServer() as server:
-        yield server
-
-
 async def test_calls_fill_every_replica_before_one_is_refused(broker):
     release, running = anyio.Event(), []
 
