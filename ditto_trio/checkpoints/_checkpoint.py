@@ -11,7 +11,7 @@ import anyio
 from ditto_trio._support.waiting import run_despite_cancel
 from ditto_trio.contracts import ConfigError, JsonValue, RunStoppedError, to_json
 from ditto_trio.runtime import Graph
-from ditto_trio.runtime._call import Call
+from ditto_trio.runtime._core.call import Call
 from ditto_trio.runtime._durable import Journal
 
 from ._contracts import (

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
+from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import ABSENT, ConfigError, DittoError, JsonValue
-from ditto_trio.contracts._contract import Contract
 
 RunStatus: TypeAlias = Literal["running", "finished", "paused", "unknown", "failed", "stopped", "interrupted"]
 """How a run's last call ended. `"stopped"` is by a `StopSignal`, and `"interrupted"` by a cancellation, a

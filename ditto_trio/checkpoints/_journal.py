@@ -7,10 +7,10 @@ from typing import Any
 
 import anyio
 
-from ditto_trio.runtime._call import Call
-from ditto_trio.runtime._graph import Results
-from ditto_trio.runtime._scheduler import GraphRun
-from ditto_trio.runtime._step import StepRun
+from ditto_trio.runtime._core.call import Call
+from ditto_trio.runtime._core.scheduler import GraphRun
+from ditto_trio.runtime._core.step import StepRun
+from ditto_trio.runtime._describe.graph import Results
 
 from ._contracts import CheckpointError
 from ._replay import Replay

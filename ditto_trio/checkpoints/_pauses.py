@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ditto_trio.contracts import JsonValue, to_json
-from ditto_trio.runtime._scheduler import GraphRun
-from ditto_trio.runtime._step import StepRun
+from ditto_trio.runtime._core.scheduler import GraphRun
+from ditto_trio.runtime._core.step import StepRun
 
 from ._contracts import CheckpointError, Question, RunPausedError, StoredStep, UnknownOutcomeError
 from ._entries import Entries

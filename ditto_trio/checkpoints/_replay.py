@@ -20,9 +20,9 @@ import anyio
 import anyio.lowlevel
 
 from ditto_trio.contracts import ContractError
-from ditto_trio.runtime._call import STOPS, Call
-from ditto_trio.runtime._graph import Results
-from ditto_trio.runtime._scheduler import GraphRun
+from ditto_trio.runtime._core.call import STOPS, Call
+from ditto_trio.runtime._core.scheduler import GraphRun
+from ditto_trio.runtime._describe.graph import Results
 
 from ._caught import describe_error, rebuild_error
 from ._contracts import CheckpointError

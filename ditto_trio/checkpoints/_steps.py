@@ -13,12 +13,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ditto_trio.contracts import ContractError, NodeResult, StepTimeoutError, from_json
-from ditto_trio.runtime._call import Call
+from ditto_trio.runtime._core.call import Call
+from ditto_trio.runtime._core.failures import take_apart
+from ditto_trio.runtime._core.scheduler import GraphRun
+from ditto_trio.runtime._core.step import StepRun
+from ditto_trio.runtime._describe.step_spec import StepSpec
 from ditto_trio.runtime._durable import step_key
-from ditto_trio.runtime._failures import take_apart
-from ditto_trio.runtime._scheduler import GraphRun
-from ditto_trio.runtime._step import StepRun
-from ditto_trio.runtime._steps import StepSpec
 
 from ._contracts import CheckpointError
 from ._entries import Entries, Entry, stored_step

@@ -12,9 +12,9 @@ from collections.abc import Mapping, Set
 from contextlib import suppress
 from typing import Any, TypeGuard
 
+from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import ContractError, JsonValue, NodeResult, NodeType, from_json, to_json
-from ditto_trio.contracts._contract import Contract
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import Graph
 
 from ._contracts import CheckpointError

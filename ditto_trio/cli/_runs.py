@@ -19,7 +19,7 @@ from ditto_trio.checkpoints import (
     SqliteCheckpointStore,
 )
 from ditto_trio.contracts import DittoError, JsonValue, to_json
-from ditto_trio.runtime._summary import printable
+from ditto_trio.runtime._records.summary import printable
 
 Action: TypeAlias = Callable[[CheckpointStore, argparse.Namespace], Awaitable[None]]
 

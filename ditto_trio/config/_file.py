@@ -14,10 +14,9 @@ from typing import Any, NoReturn, TypeVar
 
 import yaml
 
+from ditto_trio._support.rules import OBJECT, Rule, Section, settings_of
+from ditto_trio._support.settings import File, Provider, Shared
 from ditto_trio.contracts import ConfigError
-
-from ._rules import OBJECT, Rule, Section
-from ._sections import File, Provider, Shared
 
 S = TypeVar("S", bound=Section)
 
@@ -71,7 +70,7 @@ class _Reader:
         self._values_left = MAX_VALUES
 
     def section(self, node: yaml.Node, defaults: S, path: str) -> S:
-        fields = {setting.key: (name, setting.rule) for name, setting in defaults._settings.items()}
+        fields = {setting.key: (name, setting.rule) for name, setting in settings_of(type(defaults)).items()}
         values = dict(vars(defaults))
         for key, child in self._entries(node, path):
             where = f"{path}.{key.value}".lstrip(".")
@@ -157,7 +156,7 @@ def _scalar(text: str) -> Any:
 
 
 def _known_paths(section: type[Section], path: str) -> Iterator[tuple[str, str]]:
-    for _, rule, key in section._settings.values():
+    for _, rule, key in settings_of(section).values():
         yield path, key
         if section is Shared:
             yield from _known_paths(Provider, f"{path}.{key}.<name>")

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ditto_trio._support.permissions import LISTS, PERMISSION_PREFIX, SWITCHES
+from ditto_trio._support.settings import File, Provider
 from ditto_trio.contracts import ConfigError
 
-from ._policy import LISTS, PERMISSION_PREFIX, SWITCHES, SandboxPolicy
-from ._sections import File, Provider
+from ._policy import SandboxPolicy
 from ._settings import DefaultModel, ProviderConfig, RuntimeConfig
 
 _PROVIDERS = "DITTO_SHARED_PROVIDERS"

@@ -4,13 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from ditto_trio._support.permissions import LISTS, SWITCHES, origin_of
 from ditto_trio.contracts import ConfigError
-
-SWITCHES = ("read", "write", "execute")
-LISTS = ("tools", "mcp", "skills", "network")
-PERMISSION_PREFIX = "DITTO_SHARED_SANDBOX_ALLOW_"
-
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,19 +34,6 @@ class SandboxPolicy:
             if not listed or not all(isinstance(name, str) and name.strip() for name in names):
                 raise ConfigError(f"SandboxPolicy's {kind} must be a list of names, or ['*'] for all.")
             object.__setattr__(self, kind, tuple(map(_allowed_origin, names) if kind == "network" else names))
-
-
-def origin_of(url: str) -> str | None:
-    """Give the scheme, host and port of an HTTP(S) URL in one spelling. One with a password has none."""
-    try:
-        parts = urlsplit(url)
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        return None
-    if parts.scheme not in _DEFAULT_PORTS or not host or any(mark in parts.netloc for mark in "@\\* "):
-        return None
-    origin = f"{parts.scheme}://[{host}]" if ":" in host else f"{parts.scheme}://{host}"
-    return origin if port in (None, _DEFAULT_PORTS[parts.scheme]) else f"{origin}:{port}"
 
 
 def _allowed_origin(entry: str) -> str:

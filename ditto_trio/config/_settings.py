@@ -8,11 +8,12 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
+from ditto_trio._support import settings as sections
+from ditto_trio._support.permissions import origin_of
+from ditto_trio._support.rules import LIMIT, SECONDS, Rule, whole
 from ditto_trio.contracts import ConfigError
 
-from . import _sections as sections
-from ._policy import SandboxPolicy, origin_of
-from ._rules import LIMIT, SECONDS, Rule, whole
+from ._policy import SandboxPolicy
 
 PROVIDER_KINDS = ("openai-compatible", "anthropic", "gemini")
 

@@ -1,7 +1,8 @@
 """The types that every other package speaks in: messages, node types, results, errors, and their JSON."""
 
+from ditto_trio._support.contract import ABSENT, JsonObject, JsonValue
+
 from ._common import Embedder, ErrorInfo, Message, Reference, ToolCall, Usage
-from ._contract import ABSENT, JsonObject, JsonValue
 from ._errors import (
     ConfigError,
     ContractError,
@@ -16,7 +17,7 @@ from ._errors import (
     StepTimeoutError,
     TransportError,
 )
-from ._json import from_json, to_json
+from ._json import from_json, json_schema, to_json
 from ._node import NodeResult, NodeType
 
 __all__ = [
@@ -44,5 +45,6 @@ __all__ = [
     "TransportError",
     "Usage",
     "from_json",
+    "json_schema",
     "to_json",
 ]

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from ._contract import Contract, JsonObject, JsonValue
+from ditto_trio._support.contract import Contract, JsonObject, JsonValue
 
 Embedder: TypeAlias = Callable[[Sequence[str]], Awaitable[Sequence[Sequence[float]]]]
 """An async function that gives one vector for each text, in order."""
@@ -52,17 +52,6 @@ class Usage(Contract):
     total_tokens: int | None = None
     reasoning_tokens: int | None = None
     cached_input_tokens: int | None = None
-
-
-def total_tokens(usage: Usage | None) -> int | None:
-    """Give what a call used in all, if that is known."""
-    if usage is None:
-        return None
-    if usage.total_tokens is not None:
-        return usage.total_tokens
-    if usage.input_tokens is None or usage.output_tokens is None:
-        return None
-    return usage.input_tokens + usage.output_tokens
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

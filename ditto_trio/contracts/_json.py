@@ -12,7 +12,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from ._contract import ABSENT, DURATION_FIELDS, Contract, JsonValue, wire_name
+from ditto_trio._support.contract import ABSENT, DURATION_FIELDS, Contract, JsonValue, wire_name
+
 from ._errors import ContractError
 
 if TYPE_CHECKING:
@@ -61,10 +62,9 @@ def from_json(type: Any, data: object, *, ignore_unknown: bool = False) -> Any:
         raise ContractError(f"Invalid {name}: {_describe(error, plain)}") from None
 
 
-def dump_json(value: JsonValue) -> bytes:
-    """Give the compact UTF-8 text of a value that `to_json` made."""
-    # A lone surrogate can only stand inside a string, where this handler writes its JSON escape.
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+def json_schema(type: Any) -> dict[str, JsonValue]:
+    """Give the JSON Schema of the data that `from_json` accepts for `type`."""
+    return adapter(type).json_schema()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, overload
 
+from ditto_trio._support.contract import Contract
+
 from ._common import ErrorInfo
-from ._contract import Contract
 from ._errors import DittoError, GraphError
 
 # Invariant on purpose: with any variance, a wrong bind makes the type checker widen instead of complain.
@@ -79,11 +80,6 @@ class NodeType(Generic[InputT, OutputT]):
         return f"NodeType({self.name!r})"
 
 
-def as_node_type(node: "NodeType[Any, Any] | str") -> NodeType[Any, Any]:
-    """Give a plain name the types `Any`."""
-    return node if isinstance(node, NodeType) else NodeType(node)
-
-
 # No slots: with them, a frozen dataclass cannot be called as `NodeResult[T](...)`.
 @dataclass(frozen=True, kw_only=True)
 class NodeResult(Contract, Generic[OutputT]):
@@ -100,12 +96,13 @@ class NodeResult(Contract, Generic[OutputT]):
 
     def unwrap(self) -> OutputT:
         """Give the output, or raise a `DittoError` with the failure's code and message."""
-        if self.status != "success":
-            raise result_error(self)
+        if error := self.exception():
+            raise error
         return cast(OutputT, self.output)
 
-
-def result_error(result: NodeResult[Any]) -> DittoError:
-    """Give the exception that stands for a result that did not succeed."""
-    error = result.error or ErrorInfo(code=result.status.upper(), message="no reason was given")
-    return DittoError(f"{result.node} ended as {result.status}: {error.message}", code=error.code)
+    def exception(self) -> DittoError | None:
+        """Give the error that `unwrap` would raise, or `None` for a success."""
+        if self.status == "success":
+            return None
+        error = self.error or ErrorInfo(code=self.status.upper(), message="no reason was given")
+        return DittoError(f"{self.node} ended as {self.status}: {error.message}", code=error.code)

@@ -20,7 +20,7 @@ from ditto_trio.contracts import (
     to_json,
 )
 from ditto_trio.runtime import StepEvent
-from ditto_trio.runtime._router import Router
+from ditto_trio.runtime._workers.router import Router
 from ditto_trio.workers.infer import ActionDescriptor, ActionTarget
 from ditto_trio.workers.infer._model import validator_of
 from ditto_trio.workers.interaction import (

@@ -12,11 +12,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from ditto_trio._support.usage import total_tokens
 from ditto_trio.contracts import DittoError, ErrorInfo, Message, NodeResult, ToolCall, Usage
-from ditto_trio.contracts._common import total_tokens
-from ditto_trio.contracts._node import result_error
 from ditto_trio.runtime import Graph, Plan, RunOptions, StepEvent, StepOptions
-from ditto_trio.runtime._options import WhileBusy
+from ditto_trio.runtime._describe.options import WhileBusy
 from ditto_trio.workers.infer import SAMPLE, GenerationConfig, SampleInput, SampleOutput
 from ditto_trio.workers.infer._budget import DEFAULT_MAX_TOKENS
 from ditto_trio.workers.infer._usage import cost_nothing
@@ -186,7 +185,7 @@ class Agent:
         pieces, self._pieces, self._turn = self._pieces, None, []
         if result is not None and result.status == "success" and result.output is not None:
             return self._accept(result.output)
-        error = None if result is None else result_error(result)
+        error = None if result is None else result.exception()
         if pieces is not None and not (error and cost_nothing(error)):
             self.usages.append(None)
         self._cut_short("".join(pieces or ()))

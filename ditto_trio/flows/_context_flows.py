@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
+from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import ContractError, JsonObject, JsonValue, Message, Reference, ToolCall, to_json
-from ditto_trio.contracts._contract import Contract
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import Graph, Plan, Results, RunOptions, Runtime
 from ditto_trio.workers.context import (
     LOAD,

@@ -7,7 +7,8 @@ from typing import Literal, Unpack
 
 import anyio
 
-from ditto_trio.config._rules import LIMIT, SECONDS, unlimited_or, whole
+from ditto_trio._support.contract import Contract
+from ditto_trio._support.rules import LIMIT, SECONDS, unlimited_or, whole
 from ditto_trio.contracts import (
     ContractError,
     DittoError,
@@ -19,7 +20,6 @@ from ditto_trio.contracts import (
     Usage,
     from_json,
 )
-from ditto_trio.contracts._contract import Contract
 from ditto_trio.runtime import Plan, RunOptions, Runtime
 from ditto_trio.workers.infer import GenerationConfig, ModelConfig, SampleInput, SampleOutput
 from ditto_trio.workers.infer._checks import check_generation, check_sample

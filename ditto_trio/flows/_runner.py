@@ -2,7 +2,7 @@
 
 from ditto_trio.contracts import GraphError
 from ditto_trio.runtime import Plan, Runtime
-from ditto_trio.runtime._engine import Engine
+from ditto_trio.runtime._core.lifecycle import Engine
 
 
 def engine_of(runner: Runtime | Plan) -> Engine:

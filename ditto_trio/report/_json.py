@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
+from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import ContractError, JsonValue, Usage, from_json, to_json
-from ditto_trio.contracts._contract import Contract
 from ditto_trio.runtime import GraphRecord, RunRecord, StepRecord, WorkerAddress
-from ditto_trio.runtime._record import StepStatus, StopReason
-from ditto_trio.runtime._summary import ErrorSummary, steps_of, summarise, text_of
+from ditto_trio.runtime._records.record import StepStatus, StopReason
+from ditto_trio.runtime._records.summary import ErrorSummary, steps_of, summarise, text_of
 
 FORMAT = "ditto-trio-run"
 VERSION = 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from ditto_trio.contracts import GraphError
 from ditto_trio.runtime import Graph, RunRecord
-from ditto_trio.runtime._summary import outcome, printable, stop_moment
+from ditto_trio.runtime._records.summary import outcome, printable, stop_moment
 
 # Each sets its text colour too, so that it reads the same on a light page and a dark one.
 _STYLES = {

@@ -9,9 +9,10 @@ from importlib import resources
 from string import Template
 from typing import Any
 
+from ditto_trio._support.usage import total_tokens
 from ditto_trio.contracts import to_json
-from ditto_trio.contracts._common import total_tokens
-from ditto_trio.runtime import GraphRecord, RunRecord, StepRecord, _summary
+from ditto_trio.runtime import GraphRecord, RunRecord, StepRecord
+from ditto_trio.runtime._records import summary as _summary
 
 from ._json import encodable, payload_json
 

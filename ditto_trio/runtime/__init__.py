@@ -1,20 +1,20 @@
 """Graphs, workers, and the runtime that routes the steps of one to the other."""
 
 from ._context import WorkerContext
-from ._definition import NodeDefinition, WorkerDefinition, define_node, define_worker, extend_worker
-from ._events import Event, EventFabric, EventFailure, LocalEventFabric
-from ._graph import Graph, Results
+from ._describe.definition import NodeDefinition, WorkerDefinition, define_node, define_worker, extend_worker
+from ._describe.graph import Graph, Results
+from ._describe.options import RunOptions
+from ._describe.ports import ArtifactStore, Execution, Instrument, Invocation, Transport, WorkerAddress
+from ._describe.services import RuntimeServices, create_runtime_services
+from ._describe.signal import StopSignal
+from ._describe.step_spec import START, Retry, Step, StepOptions, optional
+from ._events.fabric import Event, EventFabric, EventFailure, LocalEventFabric
 from ._loop import Loop
-from ._options import RunOptions
 from ._plan import Plan
-from ._ports import ArtifactStore, Execution, Instrument, Invocation, Transport, WorkerAddress
-from ._record import GraphRecord, RunRecord, StepRecord
-from ._registry import WorkerHandle, WorkerInfo
+from ._records.record import GraphRecord, PlanRecord, RunRecord, StepRecord
 from ._runtime import Runtime
-from ._services import RuntimeServices, create_runtime_services
-from ._signal import StopSignal
-from ._steps import START, Retry, Step, StepOptions, optional
 from ._stream import StepEvent, Stream
+from ._workers.registry import WorkerHandle, WorkerInfo
 
 __all__ = [
     "START",
@@ -31,6 +31,7 @@ __all__ = [
     "Loop",
     "NodeDefinition",
     "Plan",
+    "PlanRecord",
     "Results",
     "Retry",
     "RunOptions",

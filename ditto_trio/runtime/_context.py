@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any, overload
 
 import anyio
 
+from ditto_trio._support.nodes import InputT, OutputT
 from ditto_trio.contracts import GraphError, NodeType
-from ditto_trio.contracts._node import InputT, OutputT
 
-from ._events import Event
-from ._graph import Graph, Results, RunInputT
-from ._ports import ArtifactStore, Execution, WorkerAddress
-from ._replica import Replica
-from ._services import RuntimeServices
+from ._describe.graph import Graph, Results, RunInputT
+from ._describe.ports import ArtifactStore, Execution, WorkerAddress
+from ._describe.services import RuntimeServices
+from ._events.fabric import Event
+from ._workers.replica import Replica
 
 if TYPE_CHECKING:
-    from ._call import Call
-    from ._step import StepRun
+    from ._core.call import Call
+    from ._core.step import StepRun
 
 
 class StopAdvice:

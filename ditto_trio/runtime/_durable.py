@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from ditto_trio.contracts import DittoError
 
 if TYPE_CHECKING:
-    from ._call import Call
-    from ._graph import Results
-    from ._scheduler import GraphRun
-    from ._step import StepRun
+    from ._core.call import Call
+    from ._core.scheduler import GraphRun
+    from ._core.step import StepRun
+    from ._describe.graph import Results
 
 T = TypeVar("T")
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from ditto_trio._support.rules import LIMIT
 from ditto_trio.contracts import GraphError, LoopLimitError
 
-from ._call import Call
-from ._checks import check_count
-from ._graph import Graph, Results
-from ._launch import Launcher, Pins
-from ._options import RunOptions
-from ._scheduler import GraphRun, Scheduler
+from ._core.call import Call
+from ._core.launch import Launcher, Pins
+from ._core.scheduler import GraphRun, Scheduler
+from ._describe.graph import Graph, Results
+from ._describe.options import RunOptions
 
 StateT = TypeVar("StateT")
 
@@ -34,7 +34,7 @@ class Loop(Generic[StateT]):
 
     def __post_init__(self) -> None:
         if self.max_iterations is not None:
-            check_count("max_iterations", self.max_iterations)
+            LIMIT.check("max_iterations", self.max_iterations)
         for name in ("graph", "bind", "update", "done"):
             fn = getattr(self, name)
             if inspect.iscoroutinefunction(fn) or not (callable(fn) or fn is self.graph):

@@ -6,6 +6,8 @@ from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 
 import anyio
 
+from ditto_trio._support.nodes import InputT, OutputT
+from ditto_trio._support.rules import DELAY, LIMIT
 from ditto_trio.contracts import (
     DittoError,
     GraphError,
@@ -14,16 +16,14 @@ from ditto_trio.contracts import (
     RunStoppedError,
     StepTimeoutError,
 )
-from ditto_trio.contracts._node import InputT, OutputT
 
-from ._branch import current_branch
-from ._call import STOPS, Call
-from ._checks import check_count, check_seconds, name_of_function
+from ._core.branch import current_branch
+from ._core.call import STOPS, Call
+from ._core.launch import Launcher, Pins, execute, name_of_function
+from ._core.scheduler import GraphRun
+from ._describe.graph import Graph, Results, RunInputT
+from ._describe.options import RunOptions
 from ._durable import PAUSE_CODES
-from ._graph import Graph, Results, RunInputT
-from ._launch import Launcher, Pins, execute
-from ._options import RunOptions
-from ._scheduler import GraphRun
 from ._stream import Listener, StepEvent
 
 T = TypeVar("T")
@@ -137,7 +137,7 @@ class Plan:
             call.journal = call.journal and call.journal.for_cleanup(self._call, diverted=diverted)
             return execute(GraphRun(call, graph, input, pins), limit)
 
-        with anyio.move_on_after(check_seconds("timeout", timeout), shield=True):
+        with anyio.move_on_after(DELAY.check("timeout", timeout), shield=True):
             return await self._launcher.launch(self._call, "cleanup", graph.id, (), {}, main)
         raise StepTimeoutError(f"The cleanup {graph.id!r} was cancelled after its timeout of {timeout:g} s.")
 
@@ -236,7 +236,7 @@ async def run_plan(
 ) -> T:
     name = name_of_function(fn, "plan")
     budget = launcher.engine.services.config.loop_max_iterations if max_graphs is None else max_graphs
-    check_count("max_graphs", budget)
+    LIMIT.check("max_graphs", budget)
     launcher.limit(concurrency)
     launcher.check_workers(pins)
 

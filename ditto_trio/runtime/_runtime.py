@@ -6,26 +6,26 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack, overload
 
+from ditto_trio._support.nodes import InputT, OutputT
+from ditto_trio._support.rules import DELAY, LIMIT
 from ditto_trio.config import RuntimeConfig
 from ditto_trio.contracts import ConfigError, GraphError, NodeType
-from ditto_trio.contracts._node import InputT, OutputT
 from ditto_trio.sandbox import SandboxExecutor, SandboxPolicy
 
-from ._checks import check_count, check_seconds, name_of_function
-from ._definition import WorkerDefinition
-from ._engine import Engine
-from ._events import Event, EventFabric, EventFailure, LocalEventFabric
-from ._graph import Graph, Results, RunInputT
-from ._interrupts import protect_bookkeeping
-from ._launch import Launcher
+from ._core.interrupts import protect_bookkeeping
+from ._core.launch import Launcher, name_of_function
+from ._core.lifecycle import Engine, RuntimeState
+from ._describe.definition import WorkerDefinition
+from ._describe.graph import Graph, Results, RunInputT
+from ._describe.options import RunOptions
+from ._describe.ports import ArtifactStore, Instrument, Invocation, Transport, WorkerAddress
+from ._describe.services import RuntimeServices, create_runtime_services
+from ._events.fabric import Event, EventFabric, EventFailure, LocalEventFabric
 from ._loop import Loop, StateT, run_loop
-from ._options import RunOptions
 from ._plan import Plan, run_plan
-from ._ports import ArtifactStore, Instrument, Invocation, Transport, WorkerAddress
-from ._record import RunRecord
-from ._registry import Registry, WorkerHandle, WorkerInfo
-from ._services import RuntimeServices, create_runtime_services
+from ._records.record import RunRecord
 from ._stream import Stream
+from ._workers.registry import Registry, WorkerHandle, WorkerInfo
 
 if TYPE_CHECKING:
     from ditto_trio.workers.infer import ModelProvider
@@ -68,7 +68,7 @@ class Runtime:
             config=config, providers=providers, sandbox=sandbox, sandbox_executor=sandbox_executor
         )
         fabric = LocalEventFabric() if events is None else events
-        check_seconds("drain_timeout", drain_timeout)
+        DELAY.check("drain_timeout", drain_timeout)
         self._engine = Engine(services, fabric, artifacts, tuple(instruments), drain_timeout)
         self._launcher = self._engine.launcher = Launcher(self._engine)
         self._registry = Registry(self._engine, host_id, process_id, transports)
@@ -96,6 +96,35 @@ class Runtime:
     def services(self) -> RuntimeServices:
         """The services of every worker that was not given its own."""
         return self._engine.services
+
+    @property
+    def state(self) -> RuntimeState:
+        """How far the runtime is in its life. Only an `"open"` one takes new work."""
+        return self._engine.state
+
+    @property
+    def host_id(self) -> str:
+        """The machine, as the addresses of this runtime's workers name it."""
+        return self._registry.host_id
+
+    @property
+    def process_id(self) -> str:
+        """This runtime, as the addresses of its workers name it."""
+        return self._registry.process_id
+
+    @property
+    def artifacts(self) -> ArtifactStore | None:
+        """The store for payloads that are too large to send inline, if there is one."""
+        return self._engine.artifacts
+
+    def add_transport(self, transport: Transport) -> Callable[[], None]:
+        """Let `register_remote` name a transport. Returns the function that takes it away again."""
+        self._registry.install(transport)
+        return lambda: self._registry.uninstall(transport)
+
+    def node_type(self, name: str) -> NodeType[Any, Any]:
+        """Give a node with the types that its workers have declared, or with `Any` if none has."""
+        return self._engine.router.declared(NodeType(name))
 
     async def register(
         self, definition: WorkerDefinition, id: str | None = None, services: RuntimeServices | None = None
@@ -185,7 +214,7 @@ class Runtime:
     def stream(self, async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, buffer: int = 64) -> Stream[T]:
         """Run `async_fn(*args)` as one piece of work, and watch the steps of every call that it makes."""
         name = name_of_function(async_fn, "stream")
-        return Stream(self._engine, name, lambda: async_fn(*args), check_count("buffer", buffer))
+        return Stream(self._engine, name, lambda: async_fn(*args), LIMIT.check("buffer", buffer))
 
     async def receive(self, invocation: Invocation, *, record: RunRecord | None = None) -> Any:
         """Run a call that a transport has brought, on exactly the local worker that it addresses.
@@ -217,9 +246,15 @@ class Runtime:
         Failures to dispose are raised as one `ExceptionGroup`. Cancelling this call only ends its wait.
         """
         await self._engine.close(
-            self._engine.drain_timeout if timeout is None else check_seconds("timeout", timeout)
+            self._engine.drain_timeout if timeout is None else DELAY.check("timeout", timeout)
         )
 
-    def request_close(self) -> None:
+    def request_close(self, timeout: float | None = None) -> None:
         """Begin to close without waiting. Safe from handlers, other threads and signal handlers."""
-        self._engine.request_close()
+        self._engine.request_close(
+            self._engine.drain_timeout if timeout is None else DELAY.check("timeout", timeout)
+        )
+
+    async def wait_closed(self) -> None:
+        """Wait until the open runtime has closed, whoever closes it."""
+        await self._engine.wait_closed()

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 import anyio
 import anyio.lowlevel
 
+from ditto_trio._support.contract import Contract
 from ditto_trio._support.waiting import wait_despite_cancel
 from ditto_trio.contracts import GraphError, RunStoppedError
-from ditto_trio.contracts._contract import Contract
 
-from ._call import Call
-from ._options import DEFAULT_OPTIONS
-from ._record import StepStatus
+from ._core.call import Call
+from ._describe.options import DEFAULT_OPTIONS
+from ._records.record import StepStatus
 
 if TYPE_CHECKING:
-    from ._engine import Engine
+    from ._core.lifecycle import Engine
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from typing import Protocol
 
 import anyio
 
+from ditto_trio._support.contract import Contract
+from ditto_trio._support.rules import SECONDS
+from ditto_trio._support.settings import COMMAND_OUTPUT_BYTES, SandboxExecution
 from ditto_trio._support.waiting import in_child_task
-from ditto_trio.config._rules import SECONDS
-from ditto_trio.config._sections import COMMAND_OUTPUT_BYTES, SandboxExecution
 from ditto_trio.contracts import ConfigError, PermissionDeniedError
-from ditto_trio.contracts._contract import Contract
 
 from ._files import SandboxError
 from ._processes import LINGER, end_group, start_group

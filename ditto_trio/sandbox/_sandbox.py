@@ -7,9 +7,9 @@ from typing import Literal, TypeAlias
 
 import anyio
 
+from ditto_trio._support.permissions import LISTS, PERMISSION_PREFIX, SWITCHES, origin_of
 from ditto_trio._support.waiting import in_thread
 from ditto_trio.config import SandboxPolicy
-from ditto_trio.config._policy import LISTS, PERMISSION_PREFIX, SWITCHES, origin_of
 from ditto_trio.contracts import ConfigError, ContractError, DittoError, PermissionDeniedError
 
 from . import _files

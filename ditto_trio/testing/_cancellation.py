@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
+from ditto_trio._support.rules import DELAY, LIMIT
 from ditto_trio.contracts import ConfigError
-from ditto_trio.runtime._checks import check_count, check_seconds
 
 
 async def check_cancellation(
@@ -42,9 +42,9 @@ async def check_cancellation(
     for name, fn in (("scenario", scenario), ("invariant", scenario if invariant is None else invariant)):
         if not callable(fn):
             raise ConfigError(f"The {name} is called for each run, so pass the function and not its result.")
-    check_seconds("stop_within", stop_within)
-    check_seconds("timeout", timeout)
-    check_count("max_points", max_points)
+    DELAY.check("stop_within", stop_within)
+    DELAY.check("timeout", timeout)
+    LIMIT.check("max_points", max_points)
     on_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
     ways = (BY_SCOPE, NATIVELY, TWICE) if on_asyncio else (BY_SCOPE,)
 

@@ -22,11 +22,11 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from ditto_trio.runtime import Invocation, Transport
-from ditto_trio.runtime._branch import current_branch
-from ditto_trio.runtime._failures import take_apart
-from ditto_trio.runtime._registry import on_new_replica
-from ditto_trio.runtime._replica import Replica
-from ditto_trio.runtime._step import StepRun
+from ditto_trio.runtime._core.branch import current_branch
+from ditto_trio.runtime._core.failures import take_apart
+from ditto_trio.runtime._core.step import StepRun
+from ditto_trio.runtime._workers.registry import on_new_replica
+from ditto_trio.runtime._workers.replica import Replica
 
 from ._leftovers import Leftovers
 from ._stacks import calling_frames, place, show, waiting_frames

@@ -6,6 +6,7 @@ import uuid
 
 import anyio.lowlevel
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio.contracts import (
     ContractError,
     DittoError,
@@ -15,7 +16,6 @@ from ditto_trio.contracts import (
     from_json,
     to_json,
 )
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import ArtifactStore
 
 from ._checks import check_bytes

@@ -17,6 +17,7 @@ from typing import Any, TypedDict, Unpack
 import anyio
 
 from ditto_trio._support.kept import uninterrupted
+from ditto_trio._support.rules import DELAY
 from ditto_trio.contracts import (
     ConfigError,
     ContractError,
@@ -28,7 +29,6 @@ from ditto_trio.contracts import (
     from_json,
 )
 from ditto_trio.runtime import Invocation, Runtime, WorkerAddress, WorkerHandle
-from ditto_trio.runtime._checks import check_seconds
 
 from ._artifacts import INLINE_LIMIT, PayloadCodec, logger, release_quietly
 from ._checks import check_bytes
@@ -97,10 +97,10 @@ class RemoteTransport(ABC):
         if unknown := options.keys() - TransportOptions.__annotations__.keys():
             raise TypeError(f"A transport has no option {min(unknown)!r}.")
         self.id = id
-        self._timeout = check_seconds("timeout", options.get("timeout", 30))
+        self._timeout = DELAY.check("timeout", options.get("timeout", 30))
         if not self._timeout:
             raise ConfigError("timeout must be more than 0 seconds. For no limit, use math.inf.")
-        self._stop_timeout = check_seconds("stop_timeout", options.get("stop_timeout", 5))
+        self._stop_timeout = DELAY.check("stop_timeout", options.get("stop_timeout", 5))
         self._remote_cancel = options.get("remote_cancel", True)
         inline_limit = options.get("inline_limit_bytes", INLINE_LIMIT)
         self._inline_limit = check_bytes("inline_limit_bytes", inline_limit, least=0)

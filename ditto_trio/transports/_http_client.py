@@ -8,10 +8,10 @@ from urllib.parse import urljoin, urlsplit
 import anyio
 from anyio.abc import TaskGroup
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.http import HttpClient, HttpError, HttpResponse
 from ditto_trio._support.kept import uninterrupted
 from ditto_trio.contracts import ConfigError, ContractError, JsonObject, JsonValue, NodeType, TransportError
-from ditto_trio.contracts._json import dump_json
 
 from ._caller import Pending, RemoteTransport, TransportOptions
 from ._checks import BODY_LIMIT, check_bytes, check_token

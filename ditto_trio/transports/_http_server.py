@@ -10,8 +10,8 @@ import anyio
 from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio.contracts import ContractError, JsonValue
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import Runtime
 
 from ._artifacts import INLINE_LIMIT

@@ -9,9 +9,9 @@ from typing import Any, Unpack
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.kept import kept, uninterrupted
 from ditto_trio.contracts import ContractError, JsonObject, JsonValue, NodeType, TransportError
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import Runtime
 
 from ._artifacts import INLINE_LIMIT

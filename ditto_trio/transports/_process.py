@@ -16,9 +16,9 @@ import sniffio
 from anyio.abc import Process
 
 from ditto_trio._support.kept import kept
+from ditto_trio._support.rules import DELAY
 from ditto_trio.contracts import ConfigError, NodeType, TransportError
 from ditto_trio.runtime import Runtime, WorkerHandle
-from ditto_trio.runtime._checks import check_seconds
 from ditto_trio.sandbox._processes import end_group
 
 from ._caller import TransportOptions
@@ -60,7 +60,7 @@ async def open_worker_process(
     command = [sys.executable, "-m", "ditto_trio.cli", "serve", target, "--ipc"]
     command += [f"--host-id={runtime._registry.host_id}", f"--process-id={id}"]
     command += [f"--backend={sniffio.current_async_library()}"]
-    command += [f"--drain-timeout={check_seconds('drain_timeout', drain_timeout)}", *args]
+    command += [f"--drain-timeout={DELAY.check('drain_timeout', drain_timeout)}", *args]
 
     ours, theirs = socket.socketpair()
     with ours, theirs:

@@ -7,8 +7,8 @@ from typing import Any
 
 import anyio
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio.contracts import ContractError, GraphError, JsonObject, JsonValue, NodeType
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import Execution, Invocation, WorkerAddress
 
 from ._artifacts import is_payload

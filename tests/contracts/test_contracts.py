@@ -26,11 +26,10 @@ from ditto_trio import (
     from_json,
     to_json,
 )
+from ditto_trio._support.canonical import canonical_json, digest, dump_json
+from ditto_trio._support.contract import Contract, Seconds
 from ditto_trio._support.extras import needs_extra
-from ditto_trio.contracts._canonical import canonical_json, digest
-from ditto_trio.contracts._contract import Contract, Seconds
-from ditto_trio.contracts._json import dump_json
-from ditto_trio.contracts._schema import schema_validator
+from ditto_trio._support.schema import schema_validator
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from ditto_trio import Event, GraphError, LocalEventFabric, RunStoppedError, Runtime, RuntimeClosedError
-from ditto_trio.runtime._inbox import QUEUE_LIMIT
+from ditto_trio.runtime._events.inbox import QUEUE_LIMIT
 from tests.support.lab import DO, Gate, background, gives, lab, settle
 
 pytestmark = pytest.mark.anyio

@@ -11,8 +11,8 @@ import pytest
 import trio
 
 from ditto_trio import DittoError, Event, Graph, GraphError, Loop, RunRecord, RunStoppedError, StopSignal
-from ditto_trio.runtime._engine import Engine
-from ditto_trio.runtime._inbox import Inbox
+from ditto_trio.runtime._core.lifecycle import Engine
+from ditto_trio.runtime._events.inbox import Inbox
 from tests.support.lab import (
     DO,
     Gate,

@@ -15,8 +15,8 @@ from mcp import Client, MCPError, types
 from mcp.client import Transport
 from mcp.shared.exceptions import ConnectionClosedError
 
+from ditto_trio._support.rules import SECONDS
 from ditto_trio._support.waiting import first_error, wait_despite_cancel
-from ditto_trio.config._rules import SECONDS
 from ditto_trio.contracts import ErrorInfo, JsonObject, JsonValue, Reference
 from ditto_trio.workers.interaction import InteractionError, ToolResult
 

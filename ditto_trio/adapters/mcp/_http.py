@@ -9,7 +9,7 @@ import anyio
 import httpx2
 from mcp.client.streamable_http import streamable_http_client
 
-from ditto_trio.config._policy import origin_of
+from ditto_trio._support.permissions import origin_of
 from ditto_trio.contracts import ConfigError
 
 from ._connection import MAX_MESSAGE_BYTES, McpConnection, connect

@@ -12,9 +12,9 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.kept import kept, uninterrupted
 from ditto_trio.contracts import ContractError, JsonValue
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import Runtime, WorkerInfo
 from ditto_trio.transports._artifacts import INLINE_LIMIT
 from ditto_trio.transports._directory import local_workers

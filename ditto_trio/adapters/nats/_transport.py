@@ -8,9 +8,9 @@ from typing import Any, Unpack
 
 import anyio
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.kept import kept, uninterrupted
 from ditto_trio.contracts import ConfigError, ContractError, JsonObject, JsonValue, NodeType
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.runtime import WorkerAddress
 from ditto_trio.transports._caller import Pending, RemoteTransport, TransportOptions
 from ditto_trio.transports._replies import BUSY, Reply, invalid_reply, read_reply

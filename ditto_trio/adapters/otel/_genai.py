@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ditto_trio.contracts._contract import wire_name
+from ditto_trio._support.contract import wire_name
 from ditto_trio.runtime import StepRecord
 from ditto_trio.workers import infer, interaction
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ditto_trio._support.extras import needs_extra
 from ditto_trio.runtime import StepRecord
 from ditto_trio.runtime._durable import PAUSE_CODES
-from ditto_trio.runtime._summary import summarise
+from ditto_trio.runtime._records.summary import summarise
 
 from ._genai import MODEL_NODES, operation_of
 

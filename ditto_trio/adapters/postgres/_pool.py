@@ -9,8 +9,8 @@ import anyio
 import psycopg
 
 from ditto_trio._support.interruptible import Gate, run_interruptibly
+from ditto_trio._support.rules import whole
 from ditto_trio._support.waiting import run_despite_cancel
-from ditto_trio.config._rules import whole
 from ditto_trio.contracts import DittoError
 
 from . import _link

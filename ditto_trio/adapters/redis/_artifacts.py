@@ -4,9 +4,9 @@ import json
 import re
 import uuid
 
-from ditto_trio.config._rules import SECONDS
+from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.rules import SECONDS
 from ditto_trio.contracts import DittoError, JsonValue, Reference, to_json
-from ditto_trio.contracts._json import dump_json
 
 from ._store import FORMAT, RedisStore, check_format, milliseconds
 

@@ -3,9 +3,8 @@
 import json
 from collections.abc import Sequence
 
+from ditto_trio._support.canonical import digest, dump_json
 from ditto_trio.contracts import JsonValue, to_json
-from ditto_trio.contracts._canonical import digest
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.workers.infer import CacheKey, CacheLookupOutput, CacheSelector
 
 from ._store import FORMAT, RedisStore, check_format, milliseconds

@@ -3,10 +3,10 @@
 import json
 import uuid
 
+from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.rules import SECONDS
 from ditto_trio.config import RuntimeConfig
-from ditto_trio.config._rules import SECONDS
 from ditto_trio.contracts import ContractError, from_json, to_json
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.workers.context import Context, ContextError, ContextScope, StoredContext
 from ditto_trio.workers.context._state import conflict, scope_key
 

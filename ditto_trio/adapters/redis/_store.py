@@ -16,8 +16,8 @@ from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from ditto_trio._support.extras import needs_extra
+from ditto_trio._support.rules import SECONDS
 from ditto_trio._support.waiting import run_despite_cancel
-from ditto_trio.config._rules import SECONDS
 from ditto_trio.contracts import ConfigError, DittoError
 
 with needs_extra("redis"):

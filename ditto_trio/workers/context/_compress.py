@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from ditto_trio.config._sections import Policy
+from ditto_trio._support.settings import Policy
 from ditto_trio.runtime import WorkerContext
 
 from ._contracts import CompressInput, Context, ContextError, ContextItem, check_ids, decode

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar
 
+from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import (
     ContractError,
     DittoError,
@@ -14,7 +15,6 @@ from ditto_trio.contracts import (
     Reference,
     from_json,
 )
-from ditto_trio.contracts._contract import Contract
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import chain
 from typing import TypeAlias
 
-from ditto_trio.config._sections import Policy
+from ditto_trio._support.canonical import digest
+from ditto_trio._support.settings import Policy
 from ditto_trio.contracts import JsonValue, Message, Reference, to_json
-from ditto_trio.contracts._canonical import digest
 from ditto_trio.runtime import WorkerContext
 
 from ._contracts import Context, ContextError, ContextIngress, ContextItem, ContextSource, UpdateInput, decode

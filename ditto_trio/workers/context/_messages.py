@@ -1,7 +1,7 @@
 """Messages to items and back, with nothing lost."""
 
+from ditto_trio._support.canonical import digest
 from ditto_trio.contracts import JsonValue, Message
-from ditto_trio.contracts._canonical import digest
 
 from ._contracts import Context, ContextItem, decode
 from ._groups import PROTECTING_HINTS, hint, requested_calls

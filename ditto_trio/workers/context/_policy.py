@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from ditto_trio.config._rules import Rule
-from ditto_trio.config._sections import Policy
+from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.rules import Rule, settings_of
+from ditto_trio._support.settings import Policy
 from ditto_trio.contracts import ConfigError
-from ditto_trio.contracts._json import dump_json
 
 from ._contracts import ContextError, ContextItem
 from ._groups import message_metadata
@@ -35,7 +35,7 @@ def chosen_settings(policy: ContextPolicy | Policy) -> dict[str, Any]:
     if not isinstance(policy, ContextPolicy | Policy):
         raise ConfigError(f"policy= needs a ContextPolicy, not a {type(policy).__name__}.")
     chosen = {}
-    for name, setting in Policy._settings.items():
+    for name, setting in settings_of(Policy).items():
         if (value := getattr(policy, name)) is not None and isinstance(setting.rule, Rule):
             setting.rule.check(f"The policy's {name}", value)
             chosen[name] = setting.rule.convert(value)

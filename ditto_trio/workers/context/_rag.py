@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import Embedder, JsonObject
-from ditto_trio.contracts._contract import Contract
 from ditto_trio.runtime import WorkerContext
 
 from ._contracts import ContextError, ContextItem, SelectInput, decode

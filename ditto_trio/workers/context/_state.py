@@ -11,10 +11,10 @@ from typing import Protocol
 import anyio
 import anyio.lowlevel
 
-from ditto_trio.config._rules import LIMIT, SECONDS
+from ditto_trio._support.canonical import digest
+from ditto_trio._support.contract import Contract
+from ditto_trio._support.rules import LIMIT, SECONDS
 from ditto_trio.contracts import from_json, to_json
-from ditto_trio.contracts._canonical import digest
-from ditto_trio.contracts._contract import Contract
 
 from ._contracts import Context, ContextError, ContextScope
 

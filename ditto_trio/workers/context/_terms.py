@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Mapping
 from itertools import pairwise
 
+from ditto_trio._support.canonical import canonical_json
 from ditto_trio.contracts import JsonValue
-from ditto_trio.contracts._canonical import canonical_json
 
 # Thai and Lao, kana, Han and Hangul: scripts in which spaces do not set words apart.
 _UNSPACED = "\u0e00-\u0eff\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"

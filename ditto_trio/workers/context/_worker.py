@@ -4,8 +4,8 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 
-from ditto_trio.config._rules import LIMIT
-from ditto_trio.config._sections import Policy
+from ditto_trio._support.rules import LIMIT
+from ditto_trio._support.settings import Policy
 from ditto_trio.contracts import from_json
 from ditto_trio.runtime import WorkerContext, WorkerDefinition, define_worker
 

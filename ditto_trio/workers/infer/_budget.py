@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import anyio
 
-from ditto_trio.config._rules import whole
+from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.rules import whole
+from ditto_trio._support.usage import total_tokens
 from ditto_trio.contracts import to_json
-from ditto_trio.contracts._common import total_tokens
-from ditto_trio.contracts._json import dump_json
 
 from ._contracts import GenerationConfig, InferError, Report, SampleInput, SampleOutput
 from ._usage import cost_nothing

@@ -9,10 +9,10 @@ from typing import Literal, Protocol
 
 import anyio
 
-from ditto_trio.config._rules import LIMIT
+from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.contract import Contract, Seconds
+from ditto_trio._support.rules import LIMIT
 from ditto_trio.contracts import JsonValue, NodeResult, NodeType
-from ditto_trio.contracts._contract import Contract, Seconds
-from ditto_trio.contracts._json import dump_json
 
 from ._checks import require
 from ._contracts import InferError

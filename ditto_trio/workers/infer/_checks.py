@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ditto_trio.config._sections import Generation
+from ditto_trio._support.rules import settings_of
+from ditto_trio._support.settings import Generation
 from ditto_trio.contracts import ContractError
 
 from ._contracts import GenerationConfig, SampleInput
@@ -27,7 +28,7 @@ def require_distinct(names: Sequence[str], field: str) -> None:
 
 def check_generation(generation: GenerationConfig) -> None:
     """Hold settings to the ranges that they have in `ditto.yaml`."""
-    for name, (_, rule, key) in Generation._settings.items():
+    for name, (_, rule, key) in settings_of(Generation).items():
         if (value := getattr(generation, name)) is not None:
             assert not isinstance(rule, type)
             accepted = rule.accepts(list(value) if name == "stop" else value)

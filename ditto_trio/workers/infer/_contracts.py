@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias, TypeVar
 
+from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import (
     DittoError,
     JsonObject,
@@ -15,10 +16,9 @@ from ditto_trio.contracts import (
     ToolCall,
     Usage,
     from_json,
+    json_schema,
     to_json,
 )
-from ditto_trio.contracts._contract import Contract
-from ditto_trio.contracts._schema import json_schema
 
 from ._text import text_of
 

@@ -5,8 +5,8 @@ import json
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from ditto_trio._support.schema import schema_validator
 from ditto_trio.contracts import ContractError, JsonObject, JsonValue, Usage, from_json, to_json
-from ditto_trio.contracts._schema import schema_validator
 
 from ._budget import TokenBudget
 from ._checks import check_sample

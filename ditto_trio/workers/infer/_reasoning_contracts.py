@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from ditto_trio._support.contract import Contract, Seconds
 from ditto_trio.contracts import JsonObject, JsonValue, Message, NodeResult, NodeType, ToolCall, Usage
-from ditto_trio.contracts._contract import Contract, Seconds
 
 from ._contracts import GenerationConfig, ModelConfig
 

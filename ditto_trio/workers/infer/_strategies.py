@@ -4,11 +4,12 @@ import functools
 import unicodedata
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
-from ditto_trio.config._sections import Strategies
+from ditto_trio._support.canonical import canonical_json
+from ditto_trio._support.rules import Rule, settings_of
+from ditto_trio._support.settings import Strategies
 from ditto_trio.contracts import JsonValue, Message
-from ditto_trio.contracts._canonical import canonical_json
 
 from ._checks import require
 from ._contracts import InferError
@@ -117,7 +118,9 @@ BUILT_IN: dict[str, Callable[..., Awaitable[Message]]] = {
 def built_in(strategy: Strategy, configured: Strategies) -> StrategyFunction:
     """Give a built-in strategy with its options, which follow the rules that they have in `ditto.yaml`."""
     defaults = getattr(configured, strategy.name.replace("-", "_"))
-    settings = {setting.key: (name, setting.rule) for name, setting in defaults._settings.items()}
+    settings = {
+        setting.key: (name, cast(Rule, setting.rule)) for name, setting in settings_of(type(defaults)).items()
+    }
     options: dict[str, JsonValue] = dict(vars(defaults))
     for key, value in (strategy.options or {}).items():
         require(key in settings, f"{strategy.name} has no option {key!r}; it has {', '.join(settings)}")

@@ -7,8 +7,8 @@ from dataclasses import replace
 import anyio
 from anyio.abc import TaskStatus
 
+from ditto_trio._support.usage import total_tokens
 from ditto_trio.contracts import JsonObject, JsonValue, Message, from_json, to_json
-from ditto_trio.contracts._common import total_tokens
 
 from ._budget import TokenBudget
 from ._contracts import GenerationConfig, InferError, Report, SampleInput, SampleOutput

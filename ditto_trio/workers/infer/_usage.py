@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ditto_trio._support.usage import total_tokens
 from ditto_trio.contracts import DittoError, Usage
-from ditto_trio.contracts._common import total_tokens
 
 # Failures that come before a model has read anything.
 _FREE_FAILURES = frozenset(

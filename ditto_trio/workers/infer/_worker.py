@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import anyio
 
 from ditto_trio._support.http import HttpClient
+from ditto_trio._support.rules import SECONDS
 from ditto_trio._support.waiting import first_error
-from ditto_trio.config._rules import SECONDS
 from ditto_trio.contracts import DittoError, ErrorInfo, NodeResult, NodeType, from_json
 from ditto_trio.runtime import WorkerContext, WorkerDefinition, define_worker
 

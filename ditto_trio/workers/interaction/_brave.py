@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from urllib.parse import urlencode
 
-from ditto_trio.config._policy import origin_of
-from ditto_trio.config._sections import WebSearch
+from ditto_trio._support.permissions import origin_of
+from ditto_trio._support.rules import check_overrides
+from ditto_trio._support.settings import WebSearch
 from ditto_trio.contracts import ConfigError
 from ditto_trio.runtime import WorkerContext
 
@@ -26,7 +27,7 @@ def create_brave_search_provider(
     if origin is None:
         raise ConfigError("base_url must be a URL like https://host/res/v1, with no password.")
     if max_response_bytes is not None:
-        WebSearch._check(max_response_bytes=max_response_bytes)
+        check_overrides(WebSearch, max_response_bytes=max_response_bytes)
     return _Brave(api_key.strip(), origin, f"{base_url.rstrip('/')}/web/search", max_response_bytes)
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ditto_trio._support.rules import check_overrides
+from ditto_trio._support.settings import Commands
 from ditto_trio._support.waiting import in_thread
-from ditto_trio.config._sections import Commands
 from ditto_trio.contracts import ErrorInfo, JsonObject, PermissionDeniedError
 from ditto_trio.runtime import WorkerContext
 from ditto_trio.sandbox import SandboxError
@@ -141,7 +142,7 @@ def create_read_only_command_tools(
         "max_error_bytes": max_error_bytes,
     }
     limits = {name: value for name, value in given.items() if value is not None}
-    Commands._check(**limits)
+    check_overrides(Commands, **limits)
     return [
         RegisteredTool(
             name=name,

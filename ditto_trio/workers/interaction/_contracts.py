@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import (
     DittoError,
     ErrorInfo,
@@ -14,7 +15,6 @@ from ditto_trio.contracts import (
     Reference,
     ToolCall,
 )
-from ditto_trio.contracts._contract import Contract
 
 Status: TypeAlias = Literal["success", "failed", "cancelled", "timeout", "unknown"]
 

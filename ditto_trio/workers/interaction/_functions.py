@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Annotated, Any, NotRequired, cast, get_origin, get_type_hints, overload
 
-from ditto_trio.contracts import ConfigError, ContractError, JsonObject, from_json, to_json
-from ditto_trio.contracts._schema import json_schema
+from ditto_trio.contracts import ConfigError, ContractError, JsonObject, from_json, json_schema, to_json
 from ditto_trio.runtime import WorkerContext
 
 from ._tools import Effect, RegisteredTool, call_function

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import anyio
 
+from ditto_trio._support.schema import schema_validator
 from ditto_trio.contracts import ConfigError, ContractError, JsonObject, ToolCall, from_json, to_json
-from ditto_trio.contracts._schema import schema_validator
 from ditto_trio.runtime import WorkerContext
 from ditto_trio.sandbox import Sandbox
 

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import anyio
 
-from ditto_trio.config._policy import origin_of
-from ditto_trio.config._rules import SECONDS
+from ditto_trio._support.permissions import origin_of
+from ditto_trio._support.rules import SECONDS
 from ditto_trio.contracts import JsonObject, Reference
 from ditto_trio.runtime import WorkerContext
 

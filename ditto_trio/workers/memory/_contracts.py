@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
+from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import ABSENT, DittoError, JsonObject, JsonValue, NodeResult, NodeType
-from ditto_trio.contracts._contract import Contract
 
 if TYPE_CHECKING:
     from ditto_trio.runtime import WorkerContext

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
+from ditto_trio._support.canonical import digest
 from ditto_trio.contracts import ContractError, JsonObject, JsonValue, to_json
-from ditto_trio.contracts._canonical import digest
 
 from ._contracts import OrderBy
 

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.fusion import reciprocal_rank_fusion
 from ditto_trio.contracts import ABSENT, ConfigError, ContractError, Embedder, to_json
-from ditto_trio.contracts._json import dump_json
 
 from ._contracts import (
     DeleteInput,

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ditto_trio.config._rules import whole
+from ditto_trio._support.rules import whole
 from ditto_trio.contracts import (
     ABSENT,
     ConfigError,

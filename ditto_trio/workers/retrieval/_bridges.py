@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
+from ditto_trio._support.canonical import digest
 from ditto_trio.contracts import ConfigError, ContractError, Reference, from_json
-from ditto_trio.contracts._canonical import digest
 from ditto_trio.runtime import WorkerContext
 from ditto_trio.workers import context, memory
 from ditto_trio.workers.context._groups import PROTECTING_HINTS

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from ditto_trio.config._rules import whole
+from ditto_trio._support.contract import Contract
+from ditto_trio._support.rules import whole
 from ditto_trio.contracts import (
     ContractError,
     DittoError,
@@ -14,7 +15,6 @@ from ditto_trio.contracts import (
     NodeType,
     from_json,
 )
-from ditto_trio.contracts._contract import Contract
 from ditto_trio.runtime import WorkerContext
 
 T = TypeVar("T")

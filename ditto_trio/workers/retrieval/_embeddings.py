@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import anyio
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.embedding import embed_in_batches, invalid_embedding
 from ditto_trio._support.http import HttpClient, HttpError
+from ditto_trio._support.rules import SECONDS, TEXT, whole
 from ditto_trio.config import RuntimeConfig, SandboxPolicy
-from ditto_trio.config._rules import SECONDS, TEXT, whole
 from ditto_trio.contracts import ContractError, Embedder
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.sandbox import Sandbox
 
 from ._contracts import LIMIT_RULE, RetrievalError

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import anyio
 
+from ditto_trio._support.canonical import digest
 from ditto_trio._support.embedding import check_vectors
 from ditto_trio._support.fusion import reciprocal_rank_fusion
-from ditto_trio.config._rules import whole
+from ditto_trio._support.rules import whole
 from ditto_trio.contracts import ConfigError, ContractError, Embedder
-from ditto_trio.contracts._canonical import digest
 from ditto_trio.runtime import WorkerContext
 
 from ._contracts import (

@@ -184,7 +184,7 @@ async def test_events_reach_other_runtimes_in_order_until_they_unsubscribe(broke
 
 
 async def test_draining_a_backlog_of_events_lets_their_handlers_emit(broker, monkeypatch):
-    monkeypatch.setattr("ditto_trio.runtime._inbox.QUEUE_LIMIT", 4)
+    monkeypatch.setattr("ditto_trio.runtime._events.inbox.QUEUE_LIMIT", 4)
     monkeypatch.setattr("ditto_trio.adapters.nats._link._BACKLOG", 4)
     handled, draining = [], anyio.Event()
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import anyio
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.http import HttpClient, HttpError, HttpResponse
 from ditto_trio.config import ProviderConfig
 from ditto_trio.contracts import JsonValue, Message, to_json
-from ditto_trio.contracts._json import dump_json
 from ditto_trio.sandbox import Sandbox
 
 from .._checks import require

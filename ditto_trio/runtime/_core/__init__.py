@@ -1,0 +1,1 @@
+"""How a call runs and stops. Only here do files need each other."""

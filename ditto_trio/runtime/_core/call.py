@@ -1,0 +1,379 @@
+"""A call: one piece of awaited work, from its acceptance until nothing of it is running.
+
+Invariants:
+
+1. The caller's task only waits. Handlers and bodies run in branches, which are its child tasks, because a
+   native asyncio cancellation goes through shields in the task that it hits, and through no others.
+2. A branch never raises. What it catches goes to `absorb`, and `supervise` picks what the caller gets: an
+   interrupt, else the caller's own cancellation, else whichever came first of an error and a stop.
+3. `halt` is the only way to stop. After it, no step of the call starts, and every branch has a deadline,
+   which later halts can only bring forward.
+4. A call that a step makes through `ctx` is not halted with its step's call. It ends when the step is
+   cancelled. A call that a body makes is stopped together with the body.
+5. Neither outlives what made it: see `reap`.
+"""
+
+import contextvars
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ditto_trio.contracts import GraphError, RunStoppedError
+
+from .._describe.options import Options
+from .._durable import Journal
+from .._records.record import GraphRecord, RunRecord, StopReason
+from .branch import Branch, current_branch, enclosing_branches
+from .failures import Unwinding, first_of, note_others, stop_error, take_apart, unexpected_cancellation
+
+if TYPE_CHECKING:
+    from .._stream import Listener, Stream
+    from .lifecycle import Engine
+    from .step import StepRun
+
+T = TypeVar("T")
+
+logger = logging.getLogger("ditto_trio.runtime")
+
+STOPS = ("stopped", "shutdown")
+SLOW_DRAIN = 5.0  # seconds until the log names the steps that a drain is waiting for
+_NAMES_IN_LOG = 20
+_DEEPEST = 100  # cancellation recurses through nested calls, and must not run out of stack
+_INSTRUMENTED = frozenset({"invoke", "run", "loop", "plan", "cleanup", "receive"})
+
+
+class Call:
+    # Most calls never change these, so they are class attributes, which cost nothing to set up.
+    reason: StopReason | None = None
+    complete = False  # nothing was left undone
+    cancelled = False  # the caller's task has been cancelled, for whatever reason
+    graceless = False
+    depth = 0
+    journal: Journal | None = None
+    records: tuple[RunRecord, ...] = ()  # every record that gets this call's graphs
+    top_records: tuple[RunRecord, ...] = ()  # those for which they are top-level graphs
+    graph_record: GraphRecord | None = None  # of its latest graph
+    streams: "tuple[Stream[Any] | Listener, ...]" = ()
+    forward: Callable[[Any], Awaitable[None]] | None = None  # takes reports to a remote caller
+    trace: Mapping[str, str] = MappingProxyType({})
+    hidden_deadline = math.inf  # one that a grace or a stream keeps out of the cancel scopes
+    nested: "set[Call] | None" = None
+    _interrupt: BaseException | None = None
+    _inner_error: BaseException | None = None  # the latest that ended a call of its body before any stop did
+    _halted_at: float | None = None
+    _signal_grace: float | None = None
+
+    def __init__(
+        self, engine: "Engine", kind: str, name: str, options: Options, owner: "Call | StepRun | None"
+    ):
+        self.engine = engine
+        self.kind = kind
+        self.name = name
+        self.options = options
+        self.owner = owner
+        self.step = None if isinstance(owner, Call) else owner  # the step that made this call through `ctx`
+        self.parent: Call | None = owner if owner is None or isinstance(owner, Call) else owner.call
+        self.origin = current_branch.get()
+        self.branches: set[Branch] = set()
+        self.errors: list[tuple[str, BaseException]] = []
+        self.done = anyio.Event()
+        if self.parent is not None:
+            self._inherit(self.parent)
+        if self.origin is not None and (around := next(enclosing_branches(engine), None)):
+            self.streams, self.forward = around.call.streams, around.call.forward
+            self.hidden_deadline = (
+                around.call.deadline if around.scope.shield else around.call.hidden_deadline
+            )
+        if options.record is not None:
+            self.records += (options.record,)
+            self.top_records += (options.record,)
+
+    def _inherit(self, parent: "Call") -> None:
+        self.depth = parent.depth + 1
+        if self.depth > _DEEPEST:
+            raise GraphError(
+                f"The {self.kind} {self.name!r} is nested over {_DEEPEST} calls deep. To repeat, use a loop.",
+                code="NESTED_TOO_DEEP",
+            )
+        self.records, self.streams, self.forward = parent.records, parent.streams, parent.forward
+        self.graceless, self.journal = parent.graceless, parent.journal
+        if self.step is None:
+            self.top_records = parent.top_records
+
+    @property
+    def follows_stops(self) -> bool:
+        """Whether a shutdown, or a stop of its owner, halts this call (invariant 4)."""
+        return self.step is None and self.kind != "cleanup"
+
+    # In the caller's task
+
+    async def supervise(self, main: Callable[[Branch], Awaitable[None]]) -> None:
+        """Run `main` in a branch, wait for all branches, and raise unless the call is complete."""
+        self.engine.enter(self)
+        try:
+            if self.engine.instruments and self.kind in _INSTRUMENTED:
+                with ExitStack() as stack:
+                    for instrument in self.engine.instruments:
+                        stack.enter_context(instrument.call(self.kind, self.name, self.trace))
+                    await self._supervise(main)
+            else:
+                await self._supervise(main)
+        finally:
+            self.engine.leave(self)
+            for record in (self.options.record, self.graph_record):
+                if record is not None:
+                    record.stop_reason = self.reason
+                    record.stopped_at = (self._halted_at or time.time()) if self.reason else None
+
+    async def _supervise(self, main: Callable[[Branch], Awaitable[None]]) -> None:
+        self._caller = anyio.get_current_task()
+        self._context = contextvars.copy_context()
+        self.deadline: float = min(anyio.current_effective_deadline(), self.hidden_deadline)
+        signal = self.options.signal
+        if signal is not None:
+            signal._listeners.add(self._on_signal)
+        try:
+            self._group: TaskGroup = anyio.create_task_group()
+            async with self._group:
+                self.spawn(main)
+                try:
+                    await self.done.wait()
+                except (KeyboardInterrupt, SystemExit) as interrupt:
+                    self._interrupted(interrupt)
+                except BaseException:
+                    self._caller_cancelled()
+                    raise
+        except self.engine.cancelled_class:
+            self._caller_cancelled()
+            # A stop that cancels a body reaches the calls in it as the stop that it is.
+            if not (self._interrupt and self.parent is None) and not self._stop_behind_cancel():
+                self.reason = "cancelled"
+                self._log_errors()
+                raise
+        except BaseExceptionGroup as group:  # trio delivered Ctrl-C while the group was closing
+            self._interrupted(take_apart(group, self.engine.cancelled_class).interrupt or group)
+        finally:
+            if signal is not None:
+                signal._listeners.discard(self._on_signal)
+        if self._interrupt is not None:
+            self._log_errors()
+            raise self._interrupt
+        if not self.complete:
+            raise self._error()
+        self.reason = None
+
+    def _error(self) -> BaseException:
+        if self.reason is None:  # nothing was halted, and yet steps are left: they wait for paused ones
+            self.reason = "paused"
+            assert self.journal is not None
+            return self.step.pause() if self.step is not None else self.journal.pause_error()
+        first = self.errors[0][1] if self.errors else None
+        if first is not None and first is self._inner_error:
+            self.reason = "error"
+        if self.reason == "error" and isinstance(self.owner, Call):
+            self.owner._inner_error = first
+        if self.reason in ("error", "paused") or isinstance(first, RunStoppedError):
+            return first_of(self.errors)
+        return note_others(stop_error(self.reason, self.kind, self.name), self.errors)
+
+    def _log_errors(self) -> None:
+        for where, error in self.errors:
+            logger.error("%s failed in a call that was cancelled", where, exc_info=error)
+
+    async def run_body(self, body: Callable[[], Awaitable[T]]) -> T:
+        """Supervise a function that makes calls of its own, and give its result."""
+        result: T | None = None
+
+        async def main(branch: Branch) -> None:
+            nonlocal result
+            if self.stopping():
+                return
+            branch.busy = True
+            try:
+                result = await call_body(body)
+                self.complete = True
+            finally:
+                await reap(self)
+
+        await self.supervise(main)
+        return cast(T, result)
+
+    # In branches
+
+    def spawn(self, fn: Callable[[Branch], Awaitable[None]]) -> None:
+        """Run `fn` in a new branch, which sees the caller's context variables and no step's."""
+        branch = Branch(self)
+        self._context.run(lambda: self._group.start_soon(self._run_branch, fn, branch, name=self.name))
+        self.branches.add(branch)
+
+    async def _run_branch(self, fn: Callable[[Branch], Awaitable[None]], branch: Branch) -> None:
+        try:
+            branch.began = True
+            current_branch.set(branch)
+            with branch.scope:
+                await fn(branch)
+        except GeneratorExit:
+            raise
+        except BaseException as raised:
+            if error := self.absorb(raised, branch).error:
+                self.fail(f"The {self.kind} {self.name!r}", error)
+        finally:
+            branch.ended = True
+            self.branches.discard(branch)
+            if not self.branches:
+                self.done.set()
+
+    def absorb(self, raised: BaseException, branch: Branch) -> Unwinding:
+        """Sort out what a branch caught. A cancellation ends here, as the caller's task gets its own."""
+        parts = take_apart(raised, self.engine.cancelled_class)
+        if parts.interrupt is not None:
+            self._interrupted(parts.interrupt)
+        elif parts.cancelled and parts.error is None:
+            self.stopping()
+            if not branch.scope.cancel_called:
+                return parts._replace(error=unexpected_cancellation(raised))
+        return parts
+
+    def fail(self, where: str, error: BaseException) -> None:
+        self.stopping()  # a stop or a cancellation that came first must count as first
+        self.errors.append((where, error))
+        self.halt("error", self.options.error_grace)
+
+    # From any task
+
+    def stopping(self) -> bool:
+        """Say whether no more steps may start, without waiting for the event loop to pass the news on."""
+        if (parent := self.parent) is not None:
+            parent.stopping()
+            if self.reason is None and parent.reason in STOPS and self.follows_stops:
+                self.halt(parent.reason, 0)
+        if self.options.signal is not None:
+            self._check_signal()
+        if not self.cancelled and self._caller.has_pending_cancellation():
+            self._caller_cancelled()
+        return self.reason is not None
+
+    def advised_to_stop(self) -> bool:
+        """Say whether this call or one around it is stopping. Changes nothing, so threads may ask."""
+        signal = self.options.signal
+        if self.reason is not None or (signal is not None and signal.stopped):
+            return True
+        return self.parent is not None and self.kind != "cleanup" and self.parent.advised_to_stop()
+
+    def halt(self, reason: StopReason, grace: float) -> None:
+        """Start no more steps, and cancel the running ones after `grace` seconds."""
+        if self._halted_at is None:
+            self._halted_at = time.time()
+            if any(branch.step and branch.busy for branch in self.branches):
+                self._group.start_soon(self._log_slow_drain, name=self.name)
+        self.reason = self.reason or reason
+        for branch in self.branches:
+            branch.cancel_after(self._grace_of(branch, reason, grace))
+        if reason in STOPS:
+            for call in self.nested or ():
+                if call.follows_stops:
+                    call.halt(reason, grace)
+        for stream in self.streams:
+            stream._wake_writers()
+
+    def _grace_of(self, branch: Branch, reason: StopReason, grace: float) -> float:
+        if not branch.busy or reason == "shutdown":
+            return 0
+        if reason == "cancelled":
+            # A body needs no grace of its own: the calls in it hold it up for theirs.
+            if self.graceless or branch.step is None:
+                return 0
+            return grace if branch.grace is None else branch.grace
+        return grace if self.graceless or branch.grace is None else max(grace, branch.grace)
+
+    def waive_graces(self) -> None:
+        """Let a cancellation of the caller through to every step, now and later."""
+        self.graceless = True
+        for branch in self.branches:
+            branch.scope.shield = False
+        if self.cancelled:
+            self.halt("cancelled", 0)
+
+    def adopt_reason(self, inner: "Call") -> None:
+        """Let a body that only passes on what `inner` raised give the same reason for stopping."""
+        self.reason = self.reason or inner.reason
+        self._halted_at = self._halted_at or inner._halted_at
+
+    def _caller_cancelled(self) -> None:
+        if not self.cancelled:
+            self.cancelled = True
+            stop = self._stop_behind_cancel()
+            self.reason = (self.reason or stop) if stop else "cancelled"
+            self.halt("cancelled", self.options.cancel_grace)
+            # These would start nothing. If asyncio is cancelling all its tasks, they never even begin.
+            self.branches = {branch for branch in self.branches if branch.began}
+            if not self.branches:
+                self.done.set()
+
+    def _stop_behind_cancel(self) -> StopReason | None:
+        body = self.parent
+        if body is None or not self.follows_stops or body.reason not in STOPS:
+            return None
+        return body.reason if body.is_cut_short() else None
+
+    def is_cut_short(self) -> bool:
+        """Say whether a halt's grace has run out, so that a cancellation in a body comes from that halt."""
+        return any(branch.scope.cancel_called for branch in self.branches)
+
+    def _interrupted(self, interrupt: BaseException) -> None:
+        self._interrupt = self._interrupt or interrupt
+        self.cancelled = True
+        self.reason = "cancelled"
+        self.waive_graces()
+        # Only the outermost call raises it. Raised in a task of a plan's own, it would stop asyncio's loop.
+        if self.parent is not None:
+            self.parent._interrupted(interrupt)
+
+    def _on_signal(self) -> None:
+        self.engine.call_soon(self._check_signal)
+
+    def _check_signal(self) -> None:
+        assert self.options.signal is not None
+        grace = self.options.signal._grace
+        if grace != self._signal_grace and grace is not None and not self.done.is_set():
+            self._signal_grace = grace
+            self.halt("stopped", grace)
+
+    def running_steps(self) -> list[str]:
+        return [branch.step.describe() for branch in self.branches if branch.step and branch.busy]
+
+    async def _log_slow_drain(self) -> None:
+        patience = SLOW_DRAIN
+        while True:
+            with anyio.move_on_after(patience, shield=True):
+                return await self.done.wait()
+            log_wait(f"The {self.kind} {self.name!r} is stopping ({self.reason})", self.running_steps())
+            patience *= 2
+
+
+def log_wait(who: str, names: list[str]) -> None:
+    more = f"; and {len(names) - _NAMES_IN_LOG} more" if len(names) > _NAMES_IN_LOG else ""
+    logger.warning("%s and waits for: %s%s", who, "; ".join(sorted(names)[:_NAMES_IN_LOG]), more)
+
+
+async def call_body(body: Callable[[], Awaitable[T]]) -> T:
+    """Be the frame below which the code is the application's. See `_interrupts`."""
+    return await body()
+
+
+async def reap(owner: "Call | StepRun") -> None:
+    """End the calls that a handler or a body started in tasks of its own and did not wait for."""
+    while owner.nested:
+        call = next(iter(owner.nested))
+        call.waive_graces()
+        call.halt("stopped", 0)
+        with anyio.CancelScope(shield=True):
+            await call.done.wait()
+        owner.nested.discard(call)

@@ -1,0 +1,43 @@
+"""Keeping Ctrl-C out of the runtime's bookkeeping under trio.
+
+trio raises `KeyboardInterrupt` in whatever code is running, which could be between taking a replica's slot
+and the `try` that gives it back. In marked code it saves the interrupt for the main task instead. The marks
+are put on here, and not as decorators, so that asyncio programs never import trio.
+"""
+
+from collections.abc import Callable
+
+import sniffio
+
+from .._events.inbox import Inbox
+from .._stream import Stream
+from .._workers.replica import Keeper
+from . import dispatch
+from .call import Call, call_body
+from .lifecycle import Engine
+
+_BOOKKEEPING: tuple[Callable[..., object], ...] = (
+    Call.supervise,
+    Call._run_branch,
+    Engine.begin_close,
+    Engine.exit,
+    Engine._run_job,
+    Inbox._accept,
+    Stream.__aenter__,
+    Stream.__aexit__,
+)
+
+
+def protect_bookkeeping() -> None:
+    if sniffio.current_async_library() != "trio":
+        return
+    from trio.lowlevel import disable_ki_protection, enable_ki_protection
+
+    # A mark holds for everything that the function calls, down to the next mark.
+    for fn in _BOOKKEEPING:
+        enable_ki_protection(fn)
+    # Ctrl-C must still get into a handler or a body that never awaits.
+    disable_ki_protection(dispatch._call)
+    disable_ki_protection(call_body)
+    disable_ki_protection(Keeper._create_resources)
+    disable_ki_protection(Keeper._dispose)

@@ -1,0 +1,1 @@
+"""Graphs, worker definitions, options and ports: values, of which nothing runs."""

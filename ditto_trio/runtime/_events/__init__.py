@@ -1,0 +1,1 @@
+"""Events, from their emitters to their handlers."""

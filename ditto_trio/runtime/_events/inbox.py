@@ -1,0 +1,160 @@
+"""A runtime's subscriptions, and the bounded queue in front of their handlers.
+
+Each subscription handles its events one at a time, in order. While it has any, it is a call of the runtime,
+so a drain waits for it and a shutdown cancels it.
+"""
+
+import contextvars
+import inspect
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import anyio
+import anyio.lowlevel
+
+from ditto_trio.contracts import DittoError, GraphError, RunStoppedError
+
+from .._core.branch import enclosing_branches
+from .._core.call import Call
+from .._core.failures import take_apart
+from .._describe.options import DEFAULT_OPTIONS
+from .fabric import FAILURES_KEPT, Event, EventFabric, EventFailure, logger
+
+if TYPE_CHECKING:
+    from .._core.lifecycle import Engine
+
+QUEUE_LIMIT = 1024
+
+# Draining a shared fabric waits for the handlers of every runtime on it.
+_inboxes_by_fabric: "dict[int, set[Inbox]]" = {}
+
+
+@dataclass(slots=True, eq=False)
+class _Subscription:
+    type: str
+    handler: Callable[[Event], object]
+    queue: deque[Event] = field(default_factory=deque)  # the first is the one being handled
+
+
+class Inbox:
+    def __init__(self, engine: "Engine", fabric: EventFabric) -> None:
+        self._engine = engine
+        self._fabric = fabric
+        self._unsubscribers: set[Callable[[], None]] = set()
+        self._failures: deque[EventFailure] = deque(maxlen=FAILURES_KEPT)
+        self._queued = 0
+        self._progress: anyio.Event | None = None
+        self._open_to_all = False
+
+    def open(self) -> None:
+        self._variables = contextvars.copy_context()  # handlers see these, and never an emitter's
+        self._open_to_all = True
+        _inboxes_by_fabric.setdefault(id(self._fabric), set()).add(self)
+
+    async def take_in_transit(self) -> None:
+        try:
+            self._failures += await self._fabric.drain()
+        except Exception:
+            logger.exception("The event fabric could not be drained")
+
+    def refuse_outsiders(self) -> None:
+        """From now on take only what this runtime's own work emits, so that a drain can end."""
+        self._open_to_all = False
+
+    def close(self) -> None:
+        for unsubscribe in list(self._unsubscribers):
+            try:
+                unsubscribe()
+            except Exception:  # the workers must still be disposed of
+                logger.exception("The event fabric could not end a subscription")
+        _inboxes_by_fabric[id(self._fabric)].discard(self)
+        if not _inboxes_by_fabric[id(self._fabric)]:
+            del _inboxes_by_fabric[id(self._fabric)]
+
+    def subscribe(self, type: str, handler: Callable[[Event], object]) -> Callable[[], None]:
+        if not isinstance(type, str) or not callable(handler):
+            raise GraphError("subscribe takes an event type, which is a string, and then a function.")
+        remove = self._fabric.subscribe(type, partial(self._accept, _Subscription(type, handler)))
+
+        def unsubscribe() -> None:
+            if unsubscribe in self._unsubscribers:
+                self._unsubscribers.remove(unsubscribe)
+                remove()
+
+        self._unsubscribers.add(unsubscribe)
+        return unsubscribe
+
+    async def emit(self, event: Event) -> None:
+        if not isinstance(event, Event):
+            raise GraphError(f"emit takes an Event(type=..., payload=...), not {type(event).__name__}.")
+        await anyio.lowlevel.checkpoint()
+        await self._fabric.emit(event)
+
+    async def drain(self) -> list[EventFailure]:
+        if self._in_handler():
+            raise GraphError(
+                "An event handler cannot wait for drain_events, which would wait for the handler."
+            )
+        await anyio.lowlevel.checkpoint()
+        while True:
+            self._failures += await self._fabric.drain()
+            inboxes = {self, *_inboxes_by_fabric.get(id(self._fabric), ())}
+            busy = next((inbox for inbox in inboxes if inbox._queued), None)
+            if busy is None:
+                return [inbox._failures.popleft() for inbox in inboxes for _ in range(len(inbox._failures))]
+            while busy._queued:
+                await busy._wait_for_progress()
+
+    def _in_handler(self) -> bool:
+        return any(branch.call.kind == "event handler" for branch in enclosing_branches(self._engine))
+
+    async def _wait_for_progress(self) -> None:
+        self._progress = self._progress or anyio.Event()
+        await self._progress.wait()
+
+    async def _accept(self, subscription: _Subscription, event: Event) -> None:
+        while self._queued >= QUEUE_LIMIT:
+            if self._in_handler():  # it might be waiting for itself
+                message = f"An event handler emitted {event.type!r} while {QUEUE_LIMIT} events were queued."
+                raise DittoError(message, code="EVENT_QUEUE_FULL")
+            await self._wait_for_progress()
+        if not self._open_to_all and not any(enclosing_branches(self._engine)):
+            return
+        self._queued += 1
+        subscription.queue.append(event)
+        if len(subscription.queue) == 1:
+            self._variables.run(self._start, subscription)
+
+    def _start(self, subscription: _Subscription) -> None:
+        call = Call(self._engine, "event handler", subscription.type, DEFAULT_OPTIONS, None)
+        self._engine.enter(call)
+        self._engine.spawn(self._handle, subscription, call)
+
+    async def _handle(self, subscription: _Subscription, call: Call) -> None:
+        event = subscription.queue[0]
+
+        async def body() -> None:
+            if inspect.isawaitable(pending := subscription.handler(event)):
+                await pending
+
+        try:
+            await call.run_body(body)
+        except self._engine.cancelled_class:
+            raise
+        except BaseException as error:
+            self._failures.append(EventFailure(event=event, error=error))
+            if interrupt := take_apart(error, self._engine.cancelled_class).interrupt:
+                self._engine.interrupt(interrupt)
+            elif not isinstance(error, RunStoppedError):
+                logger.error("A handler of %r events failed", event.type, exc_info=error)
+        finally:
+            self._queued -= 1
+            subscription.queue.popleft()
+            if self._progress is not None:
+                self._progress.set()
+                self._progress = None
+        if subscription.queue:
+            self._start(subscription)

@@ -1,0 +1,1 @@
+"""The record of a call, and what is said about it."""

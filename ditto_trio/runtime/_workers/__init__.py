@@ -1,0 +1,1 @@
+"""The registered workers, and the choice between them."""
