@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import anyio
 
-from .waiting import run_despite_cancel
+from .waiting import in_thread, run_despite_cancel
 
 T = TypeVar("T")
 
@@ -58,15 +58,17 @@ async def run_interruptibly(
     Work that succeeds all the same has had its effect, so its result is returned, and the cancel scope
     fires at the caller's next checkpoint. A native asyncio cancellation fires only once, so it is raised.
     """
-    ended = anyio.Event()
+    began, ended = anyio.Event(), anyio.Event()
     results: list[T] = []
     errors: list[BaseException] = []
 
     async def run() -> None:
-        # In a task of its own, because a native cancellation would abandon the thread.
+        if ended.is_set():
+            return
+        began.set()
         with anyio.CancelScope(shield=True):
             try:
-                results.append(await anyio.to_thread.run_sync(work, limiter=limiter))
+                results.append(await in_thread(work, limiter))
             except BaseException as error:
                 errors.append(error)
         ended.set()
@@ -85,6 +87,8 @@ async def run_interruptibly(
                 isinstance(error, anyio.get_cancelled_exc_class())
                 and anyio.current_effective_deadline() == -math.inf
             )
+            if not began.is_set():  # and it never may, if asyncio has cancelled every task
+                ended.set()
             await run_despite_cancel(stop)
             if not (results and fires_again):
                 errors.insert(0, error)
@@ -103,21 +107,4 @@ async def run_interruptibly(
     return results[0]
 
 
-async def run_to_its_end(work: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
-    """Run short `work` in a thread, with no task to watch it. A cancellation prevents it or waits for it."""
-    turn = threading.Lock()  # whoever takes it first decides whether the work runs
-
-    def run() -> T:
-        if not turn.acquire(blocking=False):
-            raise Interrupted
-        try:
-            return work()
-        finally:
-            turn.release()
-
-    try:
-        return await anyio.to_thread.run_sync(run, limiter=limiter)
-    except BaseException:
-        if not turn.acquire(blocking=False):  # a native asyncio cancellation has abandoned the thread
-            await run_despite_cancel(lambda: anyio.to_thread.run_sync(turn.acquire, limiter=limiter))
-        raise
+run_to_its_end = in_thread

@@ -5,17 +5,16 @@ from contextvars import Context
 from typing import Any
 
 import anyio.lowlevel
+import sniffio
 
 
 def thread_safe_access() -> tuple[Callable[[Callable[[], None]], object], Callable[[], float]]:
     """Give the running loop's "call soon" and its clock. anyio's own way blocks the caller."""
     token: Any = anyio.lowlevel.current_token().native_token
-    if not hasattr(token, "call_soon_threadsafe"):
+    if sniffio.current_async_library() == "trio":
         import trio
 
         return token.run_sync_soon, trio.lowlevel.current_clock().current_time
-
-    import sniffio
 
     # A callback runs in no task, and without one anyio cannot tell which backend it is on.
     context = Context()

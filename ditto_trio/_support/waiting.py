@@ -1,9 +1,13 @@
 """Waits that no cancellation cuts short. asyncio's `task.cancel()` goes through an anyio shield."""
 
+import math
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 import anyio
+
+from .threads import thread_safe_access
 
 T = TypeVar("T")
 
@@ -45,9 +49,40 @@ async def in_child_task(async_fn: Callable[[], Awaitable[T]]) -> T:
     return results[0]
 
 
-async def in_thread(fn: Callable[[], T]) -> T:
-    """Call `fn` in a thread that is never abandoned."""
-    return await in_child_task(lambda: anyio.to_thread.run_sync(fn))
+async def in_thread(
+    fn: Callable[[], T], limiter: anyio.CapacityLimiter | None = None, *, keep_result: bool = False
+) -> T:
+    """Call `fn` in a thread that is never abandoned: a cancellation prevents the call or waits for it.
+
+    A cancel scope fires at the caller's next checkpoint, so the result is returned. A native cancellation
+    fires only once, so it is raised. With `keep_result`, which is for a step's handler, the result is
+    returned then too, provided that a cancel scope will stop the task instead.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> T:
+        if not outcome.set_running_or_notify_cancel():
+            return outcome.result()  # raises, and nobody is waiting any more
+        try:
+            result = fn()
+        except BaseException as error:
+            outcome.set_exception(error)
+            raise
+        outcome.set_result(result)
+        return result
+
+    try:
+        return await anyio.to_thread.run_sync(run, limiter=limiter)
+    except anyio.get_cancelled_exc_class():
+        if outcome.cancel():
+            raise
+        if not outcome.done():  # anyio has let go of the thread
+            ended, (call_soon, _) = anyio.Event(), thread_safe_access()
+            outcome.add_done_callback(lambda _: call_soon(ended.set))
+            await wait_despite_cancel(ended)
+        if keep_result and outcome.exception() is None and anyio.current_effective_deadline() == -math.inf:
+            return outcome.result()
+        raise
 
 
 async def run_despite_cancel(async_fn: Callable[[], Awaitable[object]]) -> None:

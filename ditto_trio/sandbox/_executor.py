@@ -10,13 +10,13 @@ from typing import Protocol
 import anyio
 
 from ditto_trio._support.contract import Contract
+from ditto_trio._support.processes import LINGER, end_group, start_group
 from ditto_trio._support.rules import SECONDS
 from ditto_trio._support.settings import COMMAND_OUTPUT_BYTES, SandboxExecution
 from ditto_trio._support.waiting import in_child_task
 from ditto_trio.contracts import ConfigError, PermissionDeniedError
 
 from ._files import SandboxError
-from ._processes import LINGER, end_group, start_group
 
 _DEFAULTS = SandboxExecution()
 

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import anyio
 
 from ditto_trio._support.permissions import LISTS, PERMISSION_PREFIX, SWITCHES, origin_of
-from ditto_trio._support.waiting import in_thread
+from ditto_trio._support.waiting import in_child_task, in_thread
 from ditto_trio.config import SandboxPolicy
 from ditto_trio.contracts import ConfigError, ContractError, DittoError, PermissionDeniedError
 
@@ -102,7 +102,10 @@ class Sandbox:
         self.require("read", name)
         if isinstance(exclude, str):
             raise ContractError(f"exclude must be a list of patterns, like [{exclude!r}].")
-        files, problems = await in_thread(lambda: _files.list_files(self._workspace, name, exclude))
+        # In a task, whose cancel scope lets the walk see a native cancellation too.
+        files, problems = await in_child_task(
+            lambda: in_thread(lambda: _files.list_files(self._workspace, name, exclude))
+        )
         for problem in problems:
             if on_error is None:
                 raise problem

@@ -16,10 +16,10 @@ import sniffio
 from anyio.abc import Process
 
 from ditto_trio._support.kept import kept
+from ditto_trio._support.processes import end_group
 from ditto_trio._support.rules import DELAY
 from ditto_trio.contracts import ConfigError, NodeType, TransportError
 from ditto_trio.runtime import Runtime, WorkerHandle
-from ditto_trio.sandbox._processes import end_group
 
 from ._caller import TransportOptions
 from ._ipc import create_ipc_transport
