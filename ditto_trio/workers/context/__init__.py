@@ -17,16 +17,19 @@ from ._contracts import (
     SelectStrategy,
     UpdateInput,
 )
+from ._groups import PROTECTING_HINTS
 from ._messages import to_messages
 from ._policy import ContextPolicy
 from ._rag import RagCandidate, create_rag_strategy
 from ._select import Selector
-from ._state import ContextStateStore, InMemoryContextStore, StoredContext
+from ._state import ContextStateStore, InMemoryContextStore, StoredContext, scope_key
+from ._state import conflict as state_conflict
 from ._worker import create_context_worker
 
 __all__ = [
     "COMPRESS",
     "LOAD",
+    "PROTECTING_HINTS",
     "SELECT",
     "UPDATE",
     "CompressInput",
@@ -48,5 +51,7 @@ __all__ = [
     "UpdateInput",
     "create_context_worker",
     "create_rag_strategy",
+    "scope_key",
+    "state_conflict",
     "to_messages",
 ]

@@ -8,6 +8,7 @@ from ditto_trio.contracts import JsonObject, JsonValue
 from ._contracts import ContextItem
 
 PROTECTING_HINTS = ("protected", "safety", "currentGoal", "pending")
+"""The metadata keys that, when true, keep an item in every selection and compression."""
 
 
 def hint(item: ContextItem, key: str) -> JsonValue:

@@ -24,6 +24,9 @@ from ._contracts import (
     UpdateInput,
     WriteInput,
 )
+from ._fields import Filter as SqlFilter
+from ._sql import Session as SqlSession
+from ._sql import SqlMemoryStore
 from ._sqlite import SqliteMemoryStore
 from ._worker import create_memory_worker
 
@@ -48,6 +51,9 @@ __all__ = [
     "QueryInput",
     "QueryOutput",
     "SearchInput",
+    "SqlFilter",
+    "SqlMemoryStore",
+    "SqlSession",
     "SqliteMemoryStore",
     "UpdateInput",
     "WriteInput",

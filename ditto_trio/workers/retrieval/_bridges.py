@@ -7,7 +7,6 @@ from ditto_trio._support.canonical import digest
 from ditto_trio.contracts import ConfigError, ContractError, Reference, from_json
 from ditto_trio.runtime import WorkerContext
 from ditto_trio.workers import context, memory
-from ditto_trio.workers.context._groups import PROTECTING_HINTS
 
 from ._contracts import (
     MAX_LIMIT,
@@ -24,7 +23,7 @@ from ._contracts import (
 from ._providers import answer
 
 # A corpus must not be able to protect its passages, give them a role, or tie them to a tool call.
-_RESERVED_HINTS = frozenset({*PROTECTING_HINTS, "role", "messageRole", "messageMetadata", "callId"})
+_RESERVED_HINTS = frozenset({*context.PROTECTING_HINTS, "role", "messageRole", "messageMetadata", "callId"})
 
 
 def create_context_bridge(
