@@ -2,38 +2,46 @@
 
 Something belongs to a scenario if it was started under the scenario's context variables, which tasks and
 worker threads inherit. So what a test's fixtures start meanwhile is neither blamed nor touched.
+
+Python does not list child processes, and trio can neither cancel one task of a nursery nor reach behind a
+shield. So while a check runs, the public functions that start a process, start a trio task or enter a trio
+scope are wrapped, to note what is needed later.
 """
 
 import asyncio
 import functools
 import gc
-import linecache
+import inspect
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import Context, ContextVar
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
+from weakref import WeakSet
 
 import anyio
 import anyio.lowlevel
 import anyio.to_thread
 import trio
 
+from ._last_resort import Forced, breaking_loops
 from ._stacks import show, waiting_frames
 
 _SETTLING_TURNS = 10  # of the event loop, for tasks that are only finishing
 _DYING = 0.5  # seconds for a process that has been killed but not waited for
+_CANCELLING = 0.1  # seconds for cancelling to work, before loops are broken too
 _POLITENESS = 1.0  # seconds before every task is forced
-_LAST_RESORT = 5.0  # seconds before leaked tasks that resist even that are left alone
+_GIVING_UP = 5.0  # seconds before leaked tasks that resist even that are left alone
 
 _owner: ContextVar["Leftovers | None"] = ContextVar("ditto_trio.testing.owner", default=None)
 
 
-class _Forced(asyncio.CancelledError):
-    """Raised in a task that no cancellation ends. Under trio, `_contained` catches it."""
+class _TrioTask:
+    def __init__(self) -> None:
+        self.whole = trio.CancelScope()  # around all of the task
+        self.entered: WeakSet[trio.CancelScope] = WeakSet()
 
 
 class Leftovers(trio.abc.Instrument):
@@ -42,14 +50,13 @@ class Leftovers(trio.abc.Instrument):
     def __init__(self) -> None:
         self.on_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
         self.processes: list[subprocess.Popen[Any]] = []
-        # By task. The trial drives these by hand, so a task's own chain of awaits does not lead into them.
-        self.handlers: dict[Any, Coroutine[Any, Any, Any]] = {}
-        self._trio_tasks: dict[trio.lowlevel.Task, trio.CancelScope] = {}
+        self.trio_tasks: dict[trio.lowlevel.Task, _TrioTask] = {}
+        self._driven: dict[Coroutine[Any, Any, Any], Any] = {}  # the task of each
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(_noting_processes())
+            stack.enter_context(_wrapping_for(self))
             if not self.on_asyncio:
                 trio.lowlevel.add_instrument(self)
                 stack.callback(trio.lowlevel.remove_instrument, self)
@@ -64,26 +71,34 @@ class Leftovers(trio.abc.Instrument):
         finally:
             _owner.reset(token)
 
+    @contextmanager
+    def driving(self, coroutine: Coroutine[Any, Any, Any]) -> Iterator[None]:
+        """Note a coroutine that this task runs by hand, so that its chain of awaits does not lead into it."""
+        self._driven[coroutine] = self.current_task()
+        try:
+            yield
+        finally:
+            del self._driven[coroutine]
+
     def current_task(self) -> Any:
         return asyncio.current_task() if self.on_asyncio else trio.lowlevel.current_task()
 
     def task_spawned(self, task: trio.lowlevel.Task) -> None:
-        # trio cannot cancel one task of somebody else's nursery, so each gets a scope before it starts.
         if _owner.get() is self:
-            scope = self._trio_tasks[task] = trio.CancelScope()
-            task.coro = _contained(task.coro, scope)  # type: ignore[assignment]
+            self.trio_tasks[task] = _TrioTask()
 
     def task_exited(self, task: trio.lowlevel.Task) -> None:
-        self._trio_tasks.pop(task, None)
+        self.trio_tasks.pop(task, None)
 
     def tasks(self) -> list[Any]:
         if self.on_asyncio:
             return [task for task in asyncio.all_tasks() if _context_of(task).get(_owner) is self]
-        return list(self._trio_tasks)
+        return list(self.trio_tasks)
 
     def frames_of(self, task: Any) -> list[FrameType]:
-        own = waiting_frames(task.get_coro() if self.on_asyncio else task.coro)
-        return own + waiting_frames(self.handlers.get(task))
+        own = task.get_coro() if self.on_asyncio else task.coro
+        driven = [coroutine for coroutine, driver in self._driven.items() if driver is task]
+        return [frame for coroutine in (own, *driven) for frame in waiting_frames(coroutine)]
 
     async def clear(self) -> list[str]:
         """End whatever is left, and describe it."""
@@ -93,9 +108,9 @@ class Leftovers(trio.abc.Instrument):
         tasks = self.tasks()
         found = [f"The task {_name(task)!r} was left running.{show(self.frames_of(task))}" for task in tasks]
         for task in tasks:
-            (_handle_of(task) if self.on_asyncio else self._trio_tasks[task]).cancel()
+            (_handle_of(task) if self.on_asyncio else self.trio_tasks[task].whole).cancel()
         if tasks:
-            deadline = time.monotonic() + _LAST_RESORT
+            deadline = time.monotonic() + _GIVING_UP
             await self.force(until=lambda: not self.tasks() or time.monotonic() > deadline)
         for process in self.processes:
             if process.returncode is None and await anyio.to_thread.run_sync(_kill_if_running, process):
@@ -104,18 +119,23 @@ class Leftovers(trio.abc.Instrument):
         return found
 
     async def force(self, *, until: Callable[[], bool]) -> None:
-        """End tasks that resist cancellation: those in handlers, and after a while all the others too."""
-        began, tracer = time.monotonic(), sys.gettrace()
-        try:
+        """End cancelled tasks that go on: those in handlers and plans, and after a while all the others."""
+        began = time.monotonic()
+        with breaking_loops() as break_loops:
             while not until():
-                for task in list(self.handlers) if time.monotonic() < began + _POLITENESS else self.tasks():
-                    for frame in self.frames_of(task):
-                        frame.f_trace = _leave_loop
-                    sys.settrace(lambda *_: None)  # frames' own tracers run only while there is a global one
-                    _interrupt(task)
+                waited = time.monotonic() - began
+                for task in set(self._driven.values()) if waited < _POLITENESS else self.tasks():
+                    if waited > _CANCELLING:
+                        break_loops(self.frames_of(task))
+                    self._get_past_shields(task)
                 await anyio.to_thread.run_sync(time.sleep, 0.01)  # a virtual clock stops for busy tasks
-        finally:
-            sys.settrace(tracer)
+
+    def _get_past_shields(self, task: Any) -> None:
+        if self.on_asyncio:
+            task.cancel()
+        elif task in self.trio_tasks:
+            for scope in self.trio_tasks[task].entered:
+                scope.shield = False
 
 
 def _handle_of(task: Any) -> Any:
@@ -135,34 +155,6 @@ def _context_of(task: Any) -> Context:
     return next((each for each in found if isinstance(each, Context)), Context())
 
 
-async def _contained(coroutine: Any, scope: trio.CancelScope) -> None:
-    try:
-        with scope:
-            await coroutine
-    except* _Forced:
-        pass
-
-
-def _interrupt(task: Any) -> None:
-    """Wake a task with an exception, even behind a shield."""
-    if isinstance(task, asyncio.Task):
-        task.cancel()
-    elif task._abort_func is not None:  # trio has no public way; this is how it delivers Ctrl-C
-        task._attempt_abort(_raise_forced)
-
-
-def _raise_forced() -> NoReturn:
-    raise _Forced
-
-
-def _leave_loop(frame: FrameType, event: str, _: object) -> Any:
-    """Raise where a loop begins its next turn, which is outside the `try` that swallows everything."""
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    if event == "line" and line.lstrip().startswith(("while ", "for ")):
-        raise _Forced
-    return _leave_loop
-
-
 def _kill_if_running(process: "subprocess.Popen[Any]") -> bool:
     with suppress(subprocess.TimeoutExpired):
         process.wait(_DYING)
@@ -172,25 +164,78 @@ def _kill_if_running(process: "subprocess.Popen[Any]") -> bool:
     return True
 
 
-_watchers: list[Any] = []  # `Popen.__init__` as it was, once for each check in progress
+# The wrappers. Each takes the function that it stands in for, and then that function's arguments.
+
+
+def _open_process(original: Any, process: "subprocess.Popen[Any]", /, *args: Any, **kwargs: Any) -> None:
+    original(process, *args, **kwargs)
+    if owner := _owner.get():
+        owner.processes.append(process)
+
+
+def _enter_scope(original: Any, scope: trio.CancelScope, /) -> Any:
+    for leftovers in _in_progress:
+        if task := leftovers.trio_tasks.get(trio.lowlevel.current_task()):
+            task.entered.add(scope)
+    return original(scope)
+
+
+def _start_in_nursery(original: Any, nursery: trio.Nursery, /, *args: Any, **kwargs: Any) -> Any:
+    return _start_task(functools.partial(original, nursery), *args, **kwargs)
+
+
+def _start_task(original: Any, /, async_fn: Any, *args: Any, name: object = None, **kwargs: Any) -> Any:
+    owner = _owner.get()
+    if owner is None or not callable(async_fn):
+        return original(async_fn, *args, name=name, **kwargs)
+
+    def begin(*args: Any, **kwargs: Any) -> Any:
+        coroutine = async_fn(*args, **kwargs)
+        return _in_own_scope(coroutine, owner) if inspect.iscoroutine(coroutine) else coroutine
+
+    return original(begin, *args, name=async_fn if name is None else name, **kwargs)
+
+
+async def _in_own_scope(coroutine: Coroutine[Any, Any, Any], owner: Leftovers) -> None:
+    try:
+        with owner.trio_tasks.get(trio.lowlevel.current_task(), _TrioTask()).whole:
+            await coroutine
+    except* Forced:
+        pass
+
+
+_WRAPPERS: list[tuple[object, str, Callable[..., Any]]] = [
+    (subprocess.Popen, "__init__", _open_process),  # which trio, asyncio and anyio use too
+    (trio.CancelScope, "__enter__", _enter_scope),
+    (trio.Nursery, "start_soon", _start_in_nursery),
+    (trio.Nursery, "start", _start_in_nursery),
+    (trio.lowlevel, "spawn_system_task", _start_task),
+]
+_in_progress: list[Leftovers] = []
+_unwrap = ExitStack()
 
 
 @contextmanager
-def _noting_processes() -> Iterator[None]:
-    """Note what `Popen` starts, which is also what trio, asyncio and anyio start."""
-    start = _watchers[0] if _watchers else subprocess.Popen.__init__
-
-    @functools.wraps(start)
-    def start_and_note(process: "subprocess.Popen[Any]", *args: Any, **kwargs: Any) -> None:
-        start(process, *args, **kwargs)
-        if owner := _owner.get():
-            owner.processes.append(process)
-
-    _watchers.append(start)
-    subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign, assignment]
+def _wrapping_for(leftovers: Leftovers) -> Iterator[None]:
+    """Keep the wrappers in place from the start of the first check in progress to the end of the last."""
+    if not _in_progress:
+        for holder, name, wrapper in _WRAPPERS:
+            _wrap(holder, name, wrapper)
+    _in_progress.append(leftovers)
     try:
         yield
     finally:
-        _watchers.pop()
-        if not _watchers:
-            subprocess.Popen.__init__ = start  # type: ignore[method-assign]
+        _in_progress.remove(leftovers)
+        if not _in_progress:
+            _unwrap.close()
+
+
+def _wrap(holder: object, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(holder, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(holder, name, wrapped)
+    _unwrap.callback(setattr, holder, name, original)

@@ -183,12 +183,12 @@ class _Visit:
 
         await self._hold_at("before it starts", [])
         step.report = watched_report  # type: ignore[method-assign]
-        handlers, task = self._trial.leftovers.handlers, self._trial.leftovers.current_task()
         try:
-            self._coroutine = handlers[task] = call()
-            output = await self._drive(self._coroutine)
+            self._coroutine = call()
+            with self._trial.leftovers.driving(self._coroutine):
+                output = await self._drive(self._coroutine)
         finally:
-            del step.report, handlers[task]
+            del step.report
             self._reach("as it ends", [])
         # A transport may give the output of a remote handler that had finished.
         if self._cancelled_at is not None and step.replica and step.replica.transport is None:
