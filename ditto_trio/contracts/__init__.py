@@ -18,6 +18,7 @@ from ._errors import (
     TransportError,
 )
 from ._json import from_json, json_schema, to_json
+from ._media import Media
 from ._node import NodeResult, NodeType
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "JsonObject",
     "JsonValue",
     "LoopLimitError",
+    "Media",
     "Message",
     "MissingExtraError",
     "NoWorkerAvailableError",

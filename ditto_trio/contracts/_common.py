@@ -19,13 +19,14 @@ class Reference(Contract):
     digest: str | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, weakref_slot=True)
 class Message(Contract):
     """One turn of a conversation.
 
     `content` is a string, any JSON value, or a list of parts: `{"type": "text", "text": ...}`,
-    `{"type": "json", "data": ...}` and `{"type": "reference", "reference": ...}`. `metadata` carries tool
-    calls and whatever a model vendor needs back on the next turn; keep it with the message.
+    `{"type": "json", "data": ...}`, `{"type": "reference", "reference": ...}` and `Media`, beside which a
+    bare string is text. `metadata` carries tool calls and whatever a model vendor needs back on the next
+    turn; keep it with the message.
     """
 
     role: Literal["system", "user", "assistant", "tool"]
@@ -45,19 +46,27 @@ class ToolCall(Contract):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage(Contract):
-    """The tokens that model calls used. A counter that nobody reported is `None`, never zero."""
+    """The tokens that model calls used. A counter that nobody reported is `None`, never zero.
+
+    Tokens that were read from a vendor's cache, or written to it, are part of `input_tokens`, and reasoning
+    is part of `output_tokens`. `cost` is in US dollars. `estimated` marks counts that are partly our guess.
+    """
 
     input_tokens: int | None = None
     output_tokens: int | None = None
     total_tokens: int | None = None
     reasoning_tokens: int | None = None
     cached_input_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    cost: float | None = None
+    estimated: bool | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ErrorInfo(Contract):
-    """A failure as data."""
+    """A failure as data. `usage` is what a model's reply cost, if it came and was rejected."""
 
     code: str
     message: str
     retryable: bool | None = None
+    usage: Usage | None = None
