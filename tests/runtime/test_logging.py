@@ -7,7 +7,8 @@ import anyio
 import pytest
 
 from ditto_trio import Retry, StopSignal
-from ditto_trio.runtime import _call, _engine
+from ditto_trio.runtime._core import call as _call
+from ditto_trio.runtime._core import lifecycle as _engine
 from tests.support.lab import Gate, background, gives, graph_of, lab, raises, step
 
 LOGS_AN_ERROR = """
