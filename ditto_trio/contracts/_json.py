@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ditto_trio._support.contract import ABSENT, DURATION_FIELDS, Contract, JsonValue, wire_name
+from ditto_trio._support.nulls import MayBeNull
+from ditto_trio._support.text import well_formed
 
 from ._errors import ContractError
 
@@ -38,28 +40,47 @@ def to_json(value: object) -> JsonValue:
 
 
 @overload
-def from_json(type: type[T], data: object, *, ignore_unknown: bool = False) -> T: ...
+def from_json(type: type[T], data: object, *, ignore_unknown: bool = False, lenient: bool = False) -> T: ...
 @overload
-def from_json(type: object, data: object, *, ignore_unknown: bool = False) -> Any: ...
-def from_json(type: Any, data: object, *, ignore_unknown: bool = False) -> Any:
+def from_json(type: object, data: object, *, ignore_unknown: bool = False, lenient: bool = False) -> Any: ...
+def from_json(type: Any, data: object, *, ignore_unknown: bool = False, lenient: bool = False) -> Any:
     """Build a `type` from data in wire shape, or raise a `ContractError` that names the wrong field.
 
     `data` may hold contracts anywhere, and shares nothing with the result. Nothing is coerced: `"1"` is not
     a number. A key that a contract does not have is an error unless `ignore_unknown` is set.
+
+    `lenient` is for what a model wrote. It also takes whatever meets the type's JSON Schema, such as `5.0`
+    for an `int`, and replaces lone surrogates.
     """
-    plain = to_json(data)
+    plain = well_formed(to_json(data)) if lenient else to_json(data)
     if type is Any or type is object:
         return plain
+    try:
+        return _decode(type, plain, ignore_unknown, strict=True)
+    except ContractError:
+        if not lenient or not _meets_schema(type, plain):
+            raise
+    # Strict mode also refuses a date's text once a validator of the user's has passed it on.
+    return _decode(type, plain, ignore_unknown, strict=False)
 
+
+def _decode(type: Any, plain: JsonValue, ignore_unknown: bool, *, strict: bool) -> Any:
     from pydantic import ValidationError
 
     try:
         extra = "ignore" if ignore_unknown else None
-        return adapter(type).validate_json(json.dumps(plain), strict=True, extra=extra)  # type: ignore[arg-type]
+        return adapter(type).validate_json(json.dumps(plain), strict=strict, extra=extra)  # type: ignore[arg-type]
     except ValidationError as error:
         name = getattr(type, "__name__", "value")
         # Not chained: pydantic's message quotes the input, which may hold a secret.
         raise ContractError(f"Invalid {name}: {_describe(error, plain)}") from None
+
+
+def _meets_schema(type: Any, plain: JsonValue) -> bool:
+    from jsonschema import Draft202012Validator
+    from referencing import Registry
+
+    return Draft202012Validator(json_schema(type), registry=Registry()).is_valid(plain)
 
 
 def json_schema(type: Any) -> dict[str, JsonValue]:
@@ -128,6 +149,8 @@ def _encode_contract(value: Any, kind: Any) -> JsonValue:
             # Rounded up, so that a short duration does not become "already over".
             item = math.ceil(round(_encode(item) * 1000, 6))
         encoded[wire] = item if type(item) is str else _encode(item)
+    if isinstance(value, MayBeNull) and (null := value.null_field()):
+        encoded[null] = None
     return encoded
 
 

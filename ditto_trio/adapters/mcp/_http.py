@@ -10,6 +10,7 @@ import httpx2
 from mcp.client.streamable_http import streamable_http_client
 
 from ditto_trio._support.permissions import origin_of
+from ditto_trio._support.waiting import in_thread
 from ditto_trio.contracts import ConfigError
 
 from ._connection import MAX_MESSAGE_BYTES, McpConnection, connect
@@ -36,9 +37,7 @@ async def _open(url: str, headers: dict[str, str], connect_timeout: float) -> As
     timeout = httpx2.Timeout(None, connect=min(connect_timeout, 3600))
     limits = httpx2.Limits(max_connections=None)
     # In a thread, because it reads the trusted certificates.
-    http = await anyio.to_thread.run_sync(
-        partial(httpx2.AsyncClient, headers=headers, timeout=timeout, limits=limits)
-    )
+    http = await in_thread(partial(httpx2.AsyncClient, headers=headers, timeout=timeout, limits=limits))
     try:
         async with streamable_http_client(
             url, http_client=http, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True

@@ -22,8 +22,8 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
 from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.processes import LINGER, end_group, signal_group, start_group, wait_for_group
 from ditto_trio.contracts import ConfigError
-from ditto_trio.sandbox._processes import LINGER, end_group, signal_group, start_group, wait_for_group
 
 from ._connection import MAX_MESSAGE_BYTES, McpConnection, connect
 

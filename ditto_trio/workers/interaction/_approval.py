@@ -1,34 +1,58 @@
 """Deciding whether one call to a tool may run."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from typing import TypeAlias
 
-import anyio
-
-from ditto_trio.contracts import ToolCall, from_json, to_json
+from ditto_trio._support.text import well_formed
+from ditto_trio.contracts import JsonObject, ToolCall, to_json
 from ditto_trio.runtime import WorkerContext
 
-from ._contracts import ToolError
 
-Approver: TypeAlias = Callable[[ToolCall, WorkerContext], Awaitable[bool]]
-"""An async function of a call, with valid arguments, and its context. Only `True` lets the call run."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Approval:
+    """A decision on one call. `reason` explains a denial to the model, and `arguments` replace the model's.
+
+    It is true only if the call may run as it stands.
+    """
+
+    approved: bool
+    reason: str | None = None
+    arguments: JsonObject | None = None
+
+    def __bool__(self) -> bool:
+        return self.approved and self.arguments is None
 
 
-async def ask_for_approval(call: ToolCall, ctx: WorkerContext) -> bool:
+Approver: TypeAlias = Callable[[ToolCall, WorkerContext], Awaitable[bool | Approval | JsonObject]]
+"""An async function of a call, with valid arguments, and its context. `read_approval` reads its answer."""
+
+
+def approval_question(call: ToolCall) -> JsonObject:
+    """Give the question that a durable run asks about a call."""
+    return {"type": "approval", "call": to_json(call)}
+
+
+def read_approval(answer: object) -> Approval:
+    """Read `True`, `False`, `{"approved": False, "reason": ...}` or `{"approved": True, "arguments": ...}`.
+
+    Whatever is not clearly an approval is a denial, so a misspelt "arguments" cannot run the unedited call.
+    """
+    if isinstance(answer, Approval):
+        return answer
+    if not isinstance(answer, Mapping):
+        return Approval(approved=answer is True)
+    reason, arguments = answer.get("reason"), answer.get("arguments")
+    clear = answer.keys() <= {"approved", "reason", "arguments"} and isinstance(arguments, Mapping | None)
+    if answer.get("approved") is True and clear:
+        return Approval(approved=True, arguments=arguments)
+    return Approval(approved=False, reason=well_formed(reason) if isinstance(reason, str) else None)
+
+
+async def ask_for_approval(call: ToolCall, ctx: WorkerContext) -> bool | Approval:
     """An approver for durable runs. It pauses with the question `{"type": "approval", "call": ...}`.
 
-    The answer `True` approves that call with those arguments. Any other answer denies it.
+    It gives `True` or `False`, or an `Approval` if the answer has a reason or other arguments.
     """
-    return await ctx.ask({"type": "approval", "call": to_json(call)}) is True
-
-
-async def require_approval(approver: Approver | None, call: ToolCall, ctx: WorkerContext) -> None:
-    """Raise `ToolError` unless the approver accepts the call."""
-    if approver is None:
-        message = f"{call.name} did not run: it needs approval, and the worker has no approver."
-        raise ToolError(message, code="APPROVAL_DENIED", retryable=False)
-    # The approver gets a copy, so that nothing it does can change the arguments that run.
-    if await approver(from_json(ToolCall, call), ctx) is not True:
-        message = f"{call.name} did not run: this call was not approved."
-        raise ToolError(message, code="APPROVAL_DENIED", retryable=False)
-    await anyio.lowlevel.checkpoint_if_cancelled()
+    approval = read_approval(await ctx.ask(approval_question(call)))
+    return approval.approved if approval.reason is None and approval.arguments is None else approval

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from ditto_trio._support.contract import Contract
+from ditto_trio._support.nulls import MayBeNull
 from ditto_trio.contracts import (
     DittoError,
     ErrorInfo,
@@ -38,11 +39,37 @@ class ToolError(DittoError):
         self.retryable = retryable
 
 
+class _Result(MayBeNull):
+    """A success may be null, which JSON must then spell out."""
+
+    __slots__ = ()
+
+    def null_field(self: Any) -> str | None:
+        empty = self.content is None and self.structured_content is None and self.references is None
+        return "content" if empty and self.status == "success" else None
+
+
+class _WrittenResult(_Result):
+    """Tells `content=None`, which is a value, from a result in which the content was forgotten."""
+
+    __slots__ = ("_has_content",)
+    _has_content: bool
+
+    def __new__(cls, **fields: object) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_has_content", "content" in fields or "structured_content" in fields)
+        return self
+
+    def null_field(self) -> str | None:
+        return super().null_field() if getattr(self, "_has_content", True) else None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ToolResult(Contract):
+class ToolResult(_WrittenResult):
     """What a tool gives when a plain value is not enough.
 
-    A success needs `content`, `structured_content` or `references`. Any other status needs `error`.
+    A success needs `content` or `structured_content`, which may be `None`, or `references`. Any other status
+    needs `error`.
     """
 
     status: Status = "success"
@@ -54,7 +81,7 @@ class ToolResult(Contract):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ExternalResult(Contract):
+class ExternalResult(_Result):
     """The outcome of one call. `source` is the tool's name, or `<server>:<tool>` for MCP."""
 
     call_id: str
@@ -83,9 +110,10 @@ class Observation(Contract):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolInput(Contract):
-    """The input of `TOOL`."""
+    """The input of `TOOL`. With `max_chars`, a longer result is cut before it is stored or sent."""
 
     call: ToolCall
+    max_chars: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,6 +130,7 @@ class McpInput(Contract):
     operation: Literal["discover", "invoke"]
     server: str | None = None
     call: ToolCall | None = None
+    max_chars: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,9 +1,17 @@
 """MCP servers by name, and the node that lists and calls their tools."""
 
-from collections.abc import Callable, Mapping
-from typing import Protocol
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Protocol, runtime_checkable
 
-from ditto_trio.contracts import ConfigError, ContractError, JsonObject, from_json
+import anyio
+
+from ditto_trio._support.text import well_formed
+from ditto_trio.contracts import ConfigError, ContractError, JsonObject, from_json, to_json
 from ditto_trio.runtime import WorkerContext
 
 from ._contracts import InteractionError, McpCapability, McpInput, McpOutput, ToolResult
@@ -14,6 +22,7 @@ MAX_PAGES = 100
 MAX_CAPABILITIES = 1000
 
 
+@runtime_checkable
 class McpClient(Protocol):
     """An open connection to an MCP server. `ditto_trio.adapters.mcp` makes them."""
 
@@ -45,36 +54,78 @@ class McpRegistry:
             )
         return add_removably(self._clients, name, client)
 
+    def get(self, name: str) -> McpClient | None:
+        """Give the connection of that name, if there is one."""
+        return self._clients.get(name)
 
-async def act(registry: McpRegistry, input: McpInput, ctx: WorkerContext) -> McpOutput:
-    """Handle ACT.MCP."""
-    input = from_json(McpInput, input)
+    def names(self) -> list[str]:
+        """Give the servers' names, in the order of registration."""
+        return list(self._clients)
+
+
+def mcp_handler(
+    servers: Mapping[str, McpClient] | McpRegistry,
+) -> Callable[[McpInput, WorkerContext], Awaitable[McpOutput]]:
+    """Give a handler of `MCP`, for a step's `handler=`. It does what the worker does."""
+    return partial(_act, servers if isinstance(servers, McpRegistry) else McpRegistry(servers))
+
+
+async def _act(registry: McpRegistry, input: McpInput, ctx: WorkerContext) -> McpOutput:
+    input = from_json(McpInput, well_formed(to_json(input)))
     server, call = input.server, input.call
     if input.operation == "discover":
         if call is not None:
             raise ContractError("Invalid McpInput: the operation 'discover' takes no call.")
-        names = list(registry._clients) if server is None else [server]
+        names = registry.names() if server is None else [server]
         clients = {name: _permitted_client(registry, name, ctx) for name in names}
-        return McpOutput(operation="discover", capabilities=await _discover(clients))
+        return McpOutput(operation="discover", capabilities=await discover_mcp_tools(clients))
     if server is None or call is None:
         raise ContractError("Invalid McpInput: the operation 'invoke' needs a server and a call.")
     require_text(call.id, "call.id")
     require_text(call.name, "call.name")
-    result = await _permitted_client(registry, server, ctx).call_tool(call.name, call.arguments)
-    return McpOutput(operation="invoke", result=stamp(result, call, f"{server}:{call.name}"))
+    client = _permitted_client(registry, server, ctx)
+    await anyio.lowlevel.checkpoint_if_cancelled()
+    answer = await client.call_tool(call.name, call.arguments)
+    return McpOutput(operation="invoke", result=stamp(answer, call, f"{server}:{call.name}", input.max_chars))
 
 
 def _permitted_client(registry: McpRegistry, name: str, ctx: WorkerContext) -> McpClient:
     sandbox = ctx.services.sandbox
     sandbox.require("mcp", name)
-    if name not in registry._clients:
-        known = ", ".join(other for other in registry._clients if sandbox.allows("mcp", other)) or "none"
+    client = registry.get(name)
+    if client is None:
+        known = ", ".join(other for other in registry.names() if sandbox.allows("mcp", other)) or "none"
         message = f"No MCP server is called {name!r}. There are: {known}."
         raise InteractionError(message, code="UNKNOWN_MCP_SERVER")
-    return registry._clients[name]
+    return client
 
 
-async def _discover(clients: Mapping[str, McpClient]) -> tuple[McpCapability, ...]:
+def name_mcp_tools(tools: Sequence[McpCapability], taken: Collection[str] = ()) -> list[str]:
+    """Give each tool a name that every model vendor accepts, and that no other tool has.
+
+    It is `<server>_<tool>`, with `_` for what vendors refuse. Tools that would then share a name, or get one
+    that is `taken`, end in a digest of their real names, so that no name depends on the order of the list.
+    """
+    real = [f"{tool.server}_{tool.name}" for tool in tools]
+    cleaned = [_acceptable(name, 64) for name in real]
+    uses = Counter([*cleaned, *taken])
+    return [
+        name if uses[name] == 1 else f"{_acceptable(name, 55)}_{_digest(tool)}"
+        for tool, name in zip(tools, cleaned, strict=True)
+    ]
+
+
+def _acceptable(name: str, length: int) -> str:
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[-length:]
+    return name if re.match(r"[A-Za-z_]", name) else "_" + name[1 - length :]  # Gemini's rule
+
+
+def _digest(tool: McpCapability) -> str:
+    return f"{zlib.crc32(json.dumps([tool.server, tool.name]).encode()):08x}"
+
+
+async def discover_mcp_tools(clients: Mapping[str, McpClient]) -> tuple[McpCapability, ...]:
+    """List the tools of servers, outside any step. No sandbox is asked."""
     found: list[McpCapability] = []
     pages = 0
     for server, client in clients.items():
@@ -96,7 +147,7 @@ async def _discover(clients: Mapping[str, McpClient]) -> tuple[McpCapability, ..
 
 def _read_page(server: str, page: JsonObject) -> tuple[list[McpCapability], str | None]:
     try:
-        page = from_json(JsonObject, page)
+        page = from_json(JsonObject, page, lenient=True)
         tools = [{**tool, "server": server} for tool in from_json(list[JsonObject], page.get("tools"))]
         cursor = from_json(str | None, page.get("nextCursor"))
         return from_json(list[McpCapability], tools, ignore_unknown=True), cursor or None

@@ -1,9 +1,12 @@
 """The rules for what comes back from outside, and the two nodes that only apply them."""
 
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
+from ditto_trio._support.text import well_formed
 from ditto_trio.contracts import (
     ContractError,
     ErrorInfo,
@@ -24,6 +27,7 @@ from ._contracts import (
     OutputReceipt,
     ToolResult,
 )
+from ._rendering import MAX_RESULT_CHARS, is_parts, render
 
 _MESSAGE_LIMIT = 512
 
@@ -47,32 +51,48 @@ def require_text(value: str, field: str) -> None:
         raise ContractError(f"{field} must not be blank.")
 
 
-def stamp(result: ToolResult, call: ToolCall, source: str) -> ExternalResult:
-    """Check what a tool or a server gave, and say which call it answers."""
+def stamp(result: ToolResult, call: ToolCall, source: str, max_chars: int | None) -> ExternalResult:
+    """Check what a tool or a server gave, put it in JSON form, and say which call it answers."""
     try:
         if not isinstance(result, ToolResult):
             raise ContractError(f"It must be a ToolResult, not {type(result).__name__}.")
-        return _checked(from_json(ExternalResult, {**to_json(result), "callId": call.id, "source": source}))
+        content, structured = render(result.content, result.structured_content, max_chars)
+        if content is not None or structured is not None:
+            result = replace(result, content=content, structured_content=structured)
+        if result.metadata is not None:
+            result = replace(result, metadata=render(None, result.metadata, None)[1])
+        plain = {**well_formed(to_json(result)), "callId": call.id, "source": source}
+        _require_content(plain)
+        return _checked(from_json(ExternalResult, plain))
     except ContractError as error:
         raise InteractionError(f"{source} ran, but its result is invalid. {error}") from None
 
 
 async def observe(input: ObserveInput, ctx: WorkerContext) -> Observation:
     """Handle OBSERVE."""
-    return observation_of(from_json(ObserveInput, input).result)
+    result = from_json(ObserveInput, input).result
+    _require_content(input["result"] if isinstance(input, Mapping) else input.result)
+    return observation_of(result)
 
 
-def observation_of(result: ExternalResult) -> Observation:
-    """Give a result's error, content, structured content and references, in that order, as one message."""
+def observation_of(result: ExternalResult, *, max_chars: int | None = MAX_RESULT_CHARS) -> Observation:
+    """Give a result's error, content, structured content and references, in that order, as one message.
+
+    Content past `max_chars` is cut, and the message says so.
+    """
     result = _checked(result)
+    content, structured = render(result.content, result.structured_content, max_chars)
     parts: list[JsonValue] = []
     if result.error and result.status != "success":
         parts.append(
             {"type": "text", "text": f"{result.status}: {result.error.code}: {result.error.message}"}
         )
-    parts += _as_parts(result.content)
-    if result.structured_content is not None:
-        parts.append({"type": "json", "data": result.structured_content})
+    if (edit := (result.metadata or {}).get("editedArguments")) is not None:
+        told = f"The approver changed the arguments to {json.dumps(edit, ensure_ascii=False)}."
+        parts.append({"type": "text", "text": told})
+    parts += _as_parts(content)
+    if result.null_field() or (structured is not None and not _says_the_same(content, structured)):
+        parts.append({"type": "json", "data": structured})
     parts += [{"type": "reference", "reference": to_json(each)} for each in result.references or ()]
     lone_text = len(parts) == 1 and parts[0]["type"] == "text" and isinstance(parts[0].get("text"), str)
     return Observation(
@@ -107,23 +127,43 @@ def _as_parts(content: JsonValue) -> list[JsonValue]:
         return []
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
-    if isinstance(content, list) and all(isinstance(item, dict) and "type" in item for item in content):
-        return content
-    return [{"type": "json", "data": content}]
+    return content if is_parts(content) else [{"type": "json", "data": content}]
+
+
+def _says_the_same(content: JsonValue, structured: JsonValue) -> bool:
+    """Say whether the text only repeats the structured content, as MCP asks its servers to do."""
+    if not is_parts(content):
+        return False
+    texts = [part.get("text") for part in content if part["type"] == "text"]
+    # The official SDK wraps a value that is no object as {"result": ...}, and gives each item a text.
+    value = (
+        structured["result"] if isinstance(structured, dict) and set(structured) == {"result"} else structured
+    )
+    readings = [[structured], [value], value] if isinstance(value, list) else [[structured], [value]]
+    return bool(texts) and any(
+        len(texts) == len(items) and all(map(_spells, texts, items)) for items in readings
+    )
+
+
+def _spells(text: Any, value: JsonValue) -> bool:
+    try:
+        return bool(text == value or json.loads(text) == value)
+    except (ValueError, TypeError, RecursionError):
+        return False
+
+
+def _require_content(result: object) -> None:
+    """Refuse a success in wire shape that has no content at all. Null is a content."""
+    if not isinstance(result, Mapping) or result["status"] != "success":
+        return
+    if not ("content" in result or "structuredContent" in result or result.get("references") is not None):
+        raise ContractError("A success needs content, structuredContent or references.")
 
 
 def _checked(result: ExternalResult) -> ExternalResult:
     require_text(result.call_id, "callId")
     require_text(result.source, "source")
-    succeeded = result.status == "success"
-    if (
-        succeeded
-        and result.content is None
-        and result.structured_content is None
-        and result.references is None
-    ):
-        raise ContractError("A success needs content, structuredContent or references.")
-    error = _checked_error(result.error, needed=not succeeded)
+    error = _checked_error(result.error, needed=result.status != "success")
     return result if error is None else replace(result, error=error)
 
 

@@ -1,21 +1,18 @@
-"""Tools, their registry, and the order of a call: permission, lookup, arguments, approval, execution."""
+"""Tools, and their registry."""
 
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, get_args
-
-import anyio
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
 from ditto_trio._support.schema import schema_validator
-from ditto_trio.contracts import ConfigError, ContractError, JsonObject, ToolCall, from_json, to_json
+from ditto_trio.contracts import ConfigError, ContractError, JsonObject, from_json, to_json
 from ditto_trio.runtime import WorkerContext
 from ditto_trio.sandbox import Sandbox
 
-from ._approval import Approver, require_approval
-from ._contracts import ExternalResult, InteractionError, ToolError, ToolInput, ToolResult
-from ._results import failure, require_text, stamp
+from ._contracts import ToolError
 
 Effect: TypeAlias = Literal["read", "write", "execute", "network"]
 
@@ -25,9 +22,9 @@ class RegisteredTool:
     """A tool with a hand-written JSON Schema. `@tool` makes one from a function.
 
     `execute(arguments, ctx)` runs only once the arguments meet `input_schema` and `validate(arguments)` has
-    not raised `ToolError`. It may be async, or plain, and then runs in a thread. It returns a string, any
-    other value that has a JSON form, or a `ToolResult`. `effects` are labels for the application to read.
-    `idempotent` lets `run_react_flow` repeat a call whose outcome is unknown.
+    not raised `ToolError`. It may be async, or plain, and then runs in a thread. It returns any value, or
+    a `ToolResult`. `effects` are labels for the application to read. `idempotent` lets an agent repeat a call
+    whose outcome is unknown.
     """
 
     name: str
@@ -54,6 +51,45 @@ class RegisteredTool:
             raise ConfigError(f"The input_schema of {self.name} is wrong. {error}") from None
         object.__setattr__(self, "effects", tuple(self.effects))
 
+    if TYPE_CHECKING:  # lets `ToolLike` tell a hand-written tool from one whose deps it must check
+
+        @property
+        def function(self) -> None:
+            """A hand-written tool has no function."""
+
+    @property
+    def deps_type(self) -> Any:
+        """The `Deps` of the tool's `ToolContext[Deps]`, or `Any` if it asks for none."""
+        return Any
+
+    def check_deps(self, deps: object) -> None:
+        """Raise `ConfigError` if the tool needs deps, and these are missing or of another class."""
+        if not _may_be(deps, self.deps_type):
+            wanted = getattr(self.deps_type, "__name__", self.deps_type)
+            given = "none were given" if deps is None else f"they are of type {type(deps).__name__}"
+            raise ConfigError(f"The tool {self.name} needs deps of type {wanted}, but {given}. Pass deps=.")
+
+    def check_arguments(self, arguments: JsonObject) -> None:
+        """Raise a `ToolError`, written for the model, unless the tool may run with these arguments."""
+        try:
+            self._meets_schema(arguments)
+            if self.validate is not None:
+                self.validate(to_json(arguments))
+        except ContractError as error:
+            message = f"{self.name} did not run. Correct its arguments: {error}"
+            raise ToolError(message, code="INVALID_ARGUMENTS") from None
+
+
+def _may_be(value: object, hint: Any) -> bool:
+    if hint is Any or isinstance(hint, TypeVar):
+        return True
+    if get_origin(hint) in (Union, UnionType):
+        return any(_may_be(value, arm) for arm in get_args(hint))
+    try:
+        return isinstance(value, get_origin(hint) or hint)
+    except TypeError:  # a protocol or a TypedDict, which only a type checker can judge
+        return value is not None
+
 
 class ToolRegistry:
     """Tools by name. Pass one as a worker's `tools` to add and remove tools while it runs."""
@@ -71,6 +107,10 @@ class ToolRegistry:
             raise ConfigError(f"Two tools are called {tool.name!r}. Give one another name=.")
         return add_removably(self._tools, tool.name, tool)
 
+    def get(self, name: str) -> RegisteredTool | None:
+        """Give the tool of that name, if there is one."""
+        return self._tools.get(name)
+
     def list(self, sandbox: Sandbox) -> list[RegisteredTool]:
         """Give the tools that `sandbox` permits, in the order of registration."""
         return [tool for tool in self._tools.values() if sandbox.allows("tools", tool.name)]
@@ -86,53 +126,3 @@ def add_removably(entries: dict[str, Any], name: str, value: object) -> Callable
             del entries[once.pop()]
 
     return remove
-
-
-async def call_tool(
-    registry: ToolRegistry, approver: Approver | None, input: ToolInput, ctx: WorkerContext
-) -> ExternalResult:
-    """Handle ACT.TOOL."""
-    call = from_json(ToolInput, input).call
-    require_text(call.id, "call.id")
-    ctx.services.sandbox.require("tools", call.name)
-    tool = registry._tools.get(call.name)
-    if tool is None:
-        known = ", ".join(tool.name for tool in registry.list(ctx.services.sandbox)) or "none"
-        raise InteractionError(f"No tool is called {call.name!r}. There are: {known}.", code="UNKNOWN_TOOL")
-    try:
-        _check_arguments(tool, call)
-        if tool.requires_approval:
-            await require_approval(approver, call, ctx)
-        result = _as_result(await call_function(tool.execute, call.arguments, ctx))
-    except ToolError as error:
-        result = failure(error.code, str(error).strip() or "The tool failed.", retryable=error.retryable)
-    return stamp(result, call, tool.name)
-
-
-async def call_function(fn: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-    """Await an async function, or a plain one in a thread.
-
-    A cancellation waits for the thread. Nothing awaits after it, so its result still reaches the record.
-    """
-    if inspect.iscoroutinefunction(fn):
-        return await fn(*args, **kwargs)
-    value = await anyio.to_thread.run_sync(lambda: fn(*args, **kwargs))
-    return await value if inspect.isawaitable(value) else value
-
-
-def _check_arguments(tool: RegisteredTool, call: ToolCall) -> None:
-    try:
-        tool._meets_schema(call.arguments)
-        if tool.validate is not None:
-            tool.validate(to_json(call.arguments))
-    except ContractError as error:
-        message = f"{tool.name} did not run. Correct its arguments: {error}"
-        raise ToolError(message, code="INVALID_ARGUMENTS") from None
-
-
-def _as_result(value: object) -> ToolResult:
-    if isinstance(value, ToolResult):
-        return value
-    if value is None or isinstance(value, str):
-        return ToolResult(content="Done." if value is None else value)
-    return ToolResult(structured_content=value)

@@ -166,8 +166,6 @@ async def test_a_tool_result_passes_whole():
 @pytest.mark.parametrize(
     "value",
     [
-        float("nan"),
-        object(),
         ToolResult(),
         ToolResult(status="failed"),
         ToolResult(status="failed", error=ErrorInfo(code="two words", message="m")),

@@ -1,0 +1,13 @@
+"""Contracts in which an optional field's null can be the whole message."""
+
+from .contract import Contract
+
+
+class MayBeNull(Contract):
+    """The base of a contract that may need one optional field written as null, and not left out."""
+
+    __slots__ = ()
+
+    def null_field(self) -> str | None:
+        """Give the wire name of the field that JSON must show as null, if any."""
+        raise NotImplementedError
