@@ -88,6 +88,8 @@ async def main():
 if __name__ == "__main__":
     record = anyio.run(main, backend="trio")
     folder = Path(sys.argv[1] if sys.argv[1:] else ".")
-    (folder / "trip.json").write_text(dump_record(record), encoding="utf-8")
-    (folder / "trip.html").write_text(render_timeline(record, title="Plan a trip"), encoding="utf-8")
+    # Without payloads=True, both leave out inputs, outputs and error messages, which may hold secrets.
+    page = render_timeline(record, title="Plan a trip", payloads=True)
+    (folder / "trip.json").write_text(dump_record(record, payloads=True), encoding="utf-8")
+    (folder / "trip.html").write_text(page, encoding="utf-8")
     print(f"Open {folder / 'trip.html'} in a browser.")

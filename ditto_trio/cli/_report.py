@@ -1,10 +1,12 @@
 """`ditto-trio report`: a saved record as a timeline."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 from ditto_trio.contracts import DittoError
+from ditto_trio.runtime import RunRecord
 
 
 def add_parser(subparsers: Any) -> None:
@@ -32,7 +34,8 @@ def _run(arguments: argparse.Namespace) -> None:
         raise DittoError(f"{source}: {error}", code=error.code) from error
 
     output: Path = arguments.output or source.with_suffix(".html")
-    page = render_timeline(record, title=source.stem, payloads=arguments.payloads)
+    payloads = arguments.payloads and _has_payloads(record)
+    page = render_timeline(record, title=source.stem, payloads=payloads)
     try:
         if output.exists() and output.samefile(source):
             raise DittoError(
@@ -44,3 +47,15 @@ def _run(arguments: argparse.Namespace) -> None:
             f"Cannot write {output}: {error.strerror}. Name another file with --output."
         ) from error
     print(f"Wrote {output}")
+    if arguments.payloads and not payloads:
+        print(
+            f"ditto-trio: {source} holds no inputs, outputs or error messages, so the page shows none. "
+            "Save the record with dump_record(record, payloads=True).",
+            file=sys.stderr,
+        )
+
+
+def _has_payloads(record: RunRecord) -> bool:
+    steps = [step for graph in record.graphs for step in graph.steps.values()]
+    messages = [getattr(error, "message", None) for error in (record.error, *(step.error for step in steps))]
+    return any(messages) or any(step.input is not None or step.output is not None for step in steps)

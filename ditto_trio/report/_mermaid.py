@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
+from ditto_trio._support.terminal import printable
 from ditto_trio.contracts import GraphError
 from ditto_trio.runtime import Graph, RunRecord
-from ditto_trio.runtime._records.summary import outcome, printable, stop_moment
 
 # Each sets its text colour too, so that it reads the same on a light page and a dark one.
 _STYLES = {
@@ -31,9 +31,9 @@ def render_mermaid(graph: Graph[Any], record: RunRecord | None = None) -> str:
     """
     if not isinstance(graph, Graph):
         raise GraphError(f"render_mermaid takes a Graph and then a record, not a {type(graph).__name__}.")
-    steps = graph._index.steps
+    steps = graph.steps
     statuses = {} if record is None else _statuses(graph, record)
-    names = {step.id: f"s{step.position}" for step in steps}  # an id may be anything, even "end"
+    names = {step.id: f"s{n}" for n, step in enumerate(steps)}  # an id may be anything, even "end"
 
     lines = ["flowchart LR"]
     for step in steps:
@@ -53,10 +53,11 @@ def render_mermaid(graph: Graph[Any], record: RunRecord | None = None) -> str:
 
 
 def _statuses(graph: Graph[Any], record: RunRecord) -> dict[str, str]:
-    ids = {step.id for step in graph._index.steps}
+    ids = {step.id for step in graph.steps}
     for run in reversed(record.graphs):
         if run.graph_id == graph.id and run.steps.keys() == ids:
-            return {id: outcome(step, stop_moment(record, run)) for id, step in run.steps.items()}
+            status_of = {row.of: str(row.status) for row in record.summary().rows}
+            return {id: status_of[step] for id, step in run.steps.items()}
     raise GraphError(
         f"The record has no run of graph {graph.id!r}. Pass it as record= to the call that runs it."
     )

@@ -4,15 +4,14 @@ import base64
 import hashlib
 import html
 import json
-from collections import Counter
 from importlib import resources
 from string import Template
 from typing import Any
 
-from ditto_trio._support.usage import total_tokens
+from ditto_trio._support.errors import summarise
+from ditto_trio._support.terminal import printable
 from ditto_trio.contracts import to_json
-from ditto_trio.runtime import GraphRecord, RunRecord, StepRecord
-from ditto_trio.runtime._records import summary as _summary
+from ditto_trio.runtime import GraphRecord, PlanRecord, RunRecord, SummaryRow
 
 from ._json import encodable, payload_json
 
@@ -43,63 +42,55 @@ def _hash(source: str) -> str:
 
 
 def _describe(record: RunRecord, payloads: bool) -> dict[str, Any]:
-    began, ended = _summary.span(record)
-    outline = list(_summary.outline(record))
-    row_of = {row.step: number for number, row in enumerate(outline)}
-    runs = Counter(graph.graph_id for graph in record.graphs)
-    rounds: Counter[str] = Counter()
+    run = record.summary()
+    number_of = {row.of: number for number, row in enumerate(run.rows)}
+    graph_of = {step: graph for graph in record.graphs for step in graph.steps.values()}
 
     def offset(moment: float | None) -> float | None:
-        return None if moment is None else round(moment - began, 6)
+        return None if moment is None else round(moment - run.started_at, 6)
 
-    def heading(graph: GraphRecord) -> dict[str, Any]:
-        rounds[graph.graph_id] += 1
-        ends = (step.ended_at or step.started_at or 0 for step in graph.steps.values())
-        return {
-            "name": _summary.printable(graph.graph_id),
-            "round": rounds[graph.graph_id] if runs[graph.graph_id] > 1 else None,
-            "size": len(graph.steps),
-            "start": offset(graph.started_at),
-            "end": offset(max([graph.started_at, *ends])),
-            "verdict": graph.stop_reason and _summary.STOPS[graph.stop_reason],
-        }
+    def error_of(error: BaseException | None) -> dict[str, Any] | None:
+        return None if error is None else vars(summarise(error, with_message=payloads))
 
-    def bar(graph: GraphRecord, step: StepRecord) -> dict[str, Any]:
-        return {
-            "name": _summary.printable(step.id),
-            "node": step.node,
+    def particulars(row: SummaryRow) -> dict[str, Any]:
+        part = row.of
+        if isinstance(part, PlanRecord):
+            return {"ending": row.status, "error": error_of(part.error)}
+        graph = part if isinstance(part, GraphRecord) else graph_of[part]
+        shared = {"run": graph.run_id, "graphStop": offset(graph.stopped_at)}
+        if isinstance(part, GraphRecord):
+            return shared | {"ending": row.status, "size": len(part.steps)}
+        return shared | {
+            "id": part.id if part.label else None,
+            "node": part.node,
             "graph": graph.graph_id,
-            "status": _summary.outcome(step, _summary.stop_moment(record, graph)),
-            "needs": [row_of[graph.steps[id]] for id in step.depends_on if id in graph.steps],
-            "start": offset(step.started_at),
-            "end": offset(step.ended_at),
-            "worker": _summary.worker_label(step) or None,
-            "address": to_json(step.worker),
-            "attempts": step.attempts,
-            "tokens": total_tokens(step.usage),
-            "usage": to_json(step.usage),
-            "error": None
-            if step.error is None
-            else vars(_summary.summarise(step.error, with_message=payloads)),
-            "input": _payload(step.input) if payloads else None,
-            "output": _payload(step.output) if payloads else None,
+            "status": row.status,
+            "needs": [number_of[graph.steps[id]] for id in part.depends_on if id in graph.steps],
+            "worker": row.worker,
+            "address": to_json(part.worker),
+            "attempts": part.attempts,
+            "usage": to_json(part.usage),
+            "error": error_of(part.error),
+            "input": _payload(part.input) if payloads else None,
+            "output": _payload(part.output) if payloads else None,
         }
 
-    rows = []
-    for depth, graph, step in outline:
-        row = {"depth": depth, "run": graph.run_id, "stop": offset(_summary.stop_moment(record, graph))}
-        row |= heading(graph) if step is None else bar(graph, step)
-        rows.append({key: value for key, value in row.items() if value is not None})
+    def describe(row: SummaryRow) -> dict[str, Any]:
+        times = {"start": offset(row.started_at), "end": offset(row.ended_at), "stop": offset(row.stopped_at)}
+        facts = {"depth": row.depth, "name": printable(row.name), "tokens": row.tokens, **times}
+        return {key: value for key, value in (facts | particulars(row)).items() if value is not None}
 
     return {
-        "verdict": _summary.verdict(record),
-        "reason": record.stop_reason,
-        "stop": offset(_summary.run_stop_moment(record)),
-        "began": began,
-        "duration": offset(ended),
-        "tokens": _summary.tokens_of_run(record),
+        "verdict": run.verdict,
+        "reason": record.stop_reason or (None if run.error is None else "error"),
+        "error": error_of(run.error),
+        "failedStep": number_of[run.failed_step] if run.failed_step else None,
+        "stop": offset(run.stopped_at),
+        "began": run.started_at,
+        "duration": offset(run.ended_at),
+        "tokens": run.tokens,
         "payloads": payloads,
-        "rows": rows,
+        "rows": [describe(row) for row in run.rows],
     }
 
 

@@ -13,7 +13,8 @@ const SIGNS = {
   succeeded: "✓", skipped: "–", not_started: "○",
 };
 const WHOLE = [0, Math.max(run.duration, 1e-4) * 1.02];
-const view = { range: WHOLE, status: null, text: "", selected: null, shown: [] };
+// `cursor` is the row that the arrow keys go on from, which stays when the details are closed.
+const view = { range: WHOLE, status: null, text: "", sorted: false, selected: null, cursor: null, shown: [] };
 
 // Words
 
@@ -21,7 +22,11 @@ const words = (status) => status.replace("_", " ");
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 const errorName = (error) => (error.code ? `${error.type} ${error.code}` : error.type);
 const endOf = (row) => row.end ?? run.duration;
-const took = (row) => (row.start === undefined ? "" : duration(endOf(row) - row.start));
+const length = (row) => (row.start === undefined ? -1 : endOf(row) - row.start);
+const took = (row) => (row.start === undefined ? "" : duration(length(row)));
+const tokens = (row) => row.tokens?.toLocaleString("en") ?? "";
+const ancestors = (row) => (row.parent ? [row.parent, ...ancestors(row.parent)] : []);
+const plansAround = (row) => ancestors(row).filter((each) => !each.run).map((plan) => plan.name).reverse().join(" › ");
 
 function duration(seconds) {
   if (seconds >= 120) return `${(seconds / 60).toFixed(1)} min`;
@@ -29,8 +34,17 @@ function duration(seconds) {
   return `${(seconds * 1000).toFixed(seconds >= 0.01 ? 0 : seconds >= 0.001 ? 1 : 2)} ms`;
 }
 
+function statusText(row) {
+  const status = row.status ?? (row.run ? undefined : row.ending); // a graph's steps speak for it
+  return status ? `${SIGNS[status] ?? SIGNS.cancelled} ${words(status)}` : "";
+}
+
+function subtitle(row) {
+  if (row.status) return row.node === row.name ? "" : row.node;
+  return [row.round && `run ${row.round}`, count(row.size ?? row.steps, "step")].filter(Boolean).join(" · ");
+}
+
 function note(row) {
-  if (!row.status) return "";
   const parts = [];
   if (row.error) parts.push(errorName(row.error));
   if (row.status === "drained") parts.push(`+${duration(row.end - row.stop)}`);
@@ -60,8 +74,8 @@ function placed(element, box) {
 function links(targets) {
   const parts = targets.slice(0, 3).flatMap((row, n) => {
     const link = make("button", "link", row.name);
-    link.dataset.status = row.status;
-    link.onclick = () => select(row);
+    link.dataset.status = row.status ?? "";
+    link.onclick = () => follow(row);
     return n ? [", ", link] : [link];
   });
   return targets.length > 3 ? [...parts, ` and ${(targets.length - 3).toLocaleString("en")} more`] : parts;
@@ -76,61 +90,81 @@ function drawHeader() {
   document.body.classList.toggle("no-tokens", !run.tokens);
 
   $("verdict").append(make("strong", "", run.verdict + (run.stop === null ? "" : ` at ${duration(run.stop)}`)));
-  const endings = { failed: "Failed", unknown: "May have run", drained: "Drained", cancelled: "Cancelled" };
+  const say = (what, ...parts) => parts.length && $("verdict").append(make("span", "", `${what}: `, ...parts));
+  if (run.error) say("Error", errorName(run.error) + (run.error.message ? `: ${run.error.message.slice(0, 200)}` : ""));
+  say("Failed", ...links(failures.last));
+  say("Failed earlier", ...links(failures.earlier));
+  const endings = { unknown: "May have run", drained: "Drained", cancelled: "Cancelled" };
   for (const status of Object.keys(SIGNS)) {
     const found = steps.filter((step) => step.status === status).sort((a, b) => endOf(a) - endOf(b));
     if (!found.length) continue;
-    if (endings[status]) $("verdict").append(make("span", "", `${endings[status]}: `, ...links(found)));
+    if (endings[status]) say(endings[status], ...links(found));
     const chip = make("button", "", `${SIGNS[status]} ${found.length.toLocaleString("en")} ${words(status)}`);
     chip.dataset.status = status;
     if (status === "drained") chip.title = "Running at the stop, and allowed to finish";
     chip.onclick = () => filter(view.status === status ? null : status, view.text);
     $("statuses").append(chip);
   }
+  // A step that only waits for the calls inside it is not where the time went.
+  const slowest = byLength.find((step) => !step.steps && step.start !== undefined);
+  if (slowest) $("slowest").append("Slowest: ", ...links([slowest]), ` ${took(slowest)}`);
+}
+
+// The failures that the run ended with, and those that it went on from. Each list has the most telling first.
+function sortFailures() {
+  const cause = rows[run.failedStep];
+  const failed = steps.filter((step) => step.status === "failed").sort((a, b) => endOf(a) - endOf(b));
+  if (!cause) return { last: run.reason ? failed.reverse() : failed, earlier: [] };
+  const others = failed.filter((step) => step !== cause);
+  return {
+    last: [cause, ...others.filter((step) => endOf(step) >= run.stop)],
+    earlier: others.filter((step) => endOf(step) < run.stop).reverse(),
+  };
 }
 
 function drawTrack(row, x, width) {
   const track = make("span", "track");
   const clamp = (moment) => Math.max(-10, Math.min(width + 10, x(moment)));
-  const from = clamp(row.start ?? row.end ?? row.stop ?? 0);
+  const from = clamp(row.start ?? row.end ?? row.graphStop ?? run.stop ?? 0);
   const to = row.start === undefined ? from : clamp(endOf(row));
   if (row.start !== undefined) {
     track.append(placed(make("i", "bar"), { left: from, width: to - from }));
     const stop = Math.max(from, clamp(row.stop ?? Infinity));
     if (row.status && to - stop > 3) track.append(placed(make("i", "bar tail"), { left: stop, width: to - stop }));
   }
-  if (row.stop !== undefined && row.stop !== run.stop && !(row.stop >= run.stop)) {
-    track.append(placed(make("i", "mark"), { left: clamp(row.stop) })); // this graph stopped by itself
+  if (row.graphStop < (run.stop ?? Infinity)) {
+    track.append(placed(make("i", "mark"), { left: clamp(row.graphStop) })); // this graph stopped by itself
   }
   const text = note(row);
   if (text) {
     const room = text.length * 7 + 16;
     const label = make("span", "note", text);
     if (width - to >= room) placed(label, { left: Math.max(to, 0) });
-    else if (from >= room || from > to - from) placed(label, { right: Math.max(width - from, 0) + 5 }).classList.add("before");
-    else placed(label, { left: Math.max(from, 0) + 3, maxWidth: to - from - 6 }).classList.add("inside");
+    else if (from >= room) placed(label, { right: Math.max(width - from, 0) + 5 }).classList.add("before");
+    else if (Math.min(to, width) - Math.max(from, 0) >= room) placed(label, { left: Math.max(from, 0) + 3 }).classList.add("inside");
+    else placed(label, { left: 0, maxWidth: width }).classList.add("before"); // over the bar, rather than cut
     track.append(label);
   }
   return track;
 }
 
 function drawRow(row, x, width) {
-  const detail = row.status
-    ? row.node !== row.name && row.node
-    : [row.round && `run ${row.round}`, count(row.size, "step")].filter(Boolean).join(" · ");
-  const name = make("span", "name", make("bdi", "", row.name), make("small", "", detail || ""));
+  const detail = (view.sorted && plansAround(row)) || subtitle(row);
+  const name = make("span", "name", make("bdi", "", row.name), make("small", "", detail));
+  if (!view.sorted) name.prepend(make("i", row.steps ? (row.folded ? "fold folded" : "fold") : "leaf"));
   name.title = row.name;
   const element = make(
     "div",
     row.status ? "row" : "row heading",
-    placed(name, { paddingLeft: Math.min(row.depth, 8) * 14 }),
-    make("span", "status", row.status ? `${SIGNS[row.status]} ${words(row.status)}` : ""),
+    placed(name, { paddingLeft: view.sorted ? 0 : Math.min(row.depth, 8) * (innerWidth < 520 ? 7 : 14) }),
+    make("span", "status", statusText(row)),
     make("span", "worker", row.worker ?? ""),
     make("span", "number", took(row)),
-    make("span", "number tokens", row.tokens?.toLocaleString("en") ?? ""),
+    make("span", "number tokens", tokens(row)),
     drawTrack(row, x, width),
   );
   if (row.status) element.dataset.status = row.status;
+  else if (row.ending) element.dataset.ending = row.ending;
   element.classList.toggle("selected", row === view.selected);
   return element;
 }
@@ -161,7 +195,7 @@ function drawScale(x, width) {
 // A line from each step to the dependency that it waited for longest, so that a branch can be followed.
 function edgeTo(row, x) {
   const last = row.waitedFor;
-  if (!last || last.place < 0 || row.start === undefined) return [];
+  if (view.sorted || !last || last.place < 0 || row.start === undefined) return [];
   const [left, top] = [x(last.end), (last.place + 0.5) * ROW];
   return placed(make("i", "edge"), { left, top, width: x(row.start) - left + 4, height: (row.place - last.place) * ROW });
 }
@@ -179,10 +213,15 @@ function draw() {
 
 function drawDetails(row) {
   const { address, usage, error } = row;
+  const counts = Object.entries(usage ?? {})
+    .filter(([key]) => key.endsWith("Tokens"))
+    .map(([key, n]) => `${n} ${key.replace(/(Input)?Tokens/, "")}`);
   const facts = {
-    Status: row.status ? words(row.status) : row.verdict,
+    Status: row.status ? words(row.status) : row.ending === "error" ? "stopped by an error" : row.ending,
     Error: error && errorName(error),
     "Raised at": error?.raised_at,
+    In: plansAround(row),
+    Id: row.id,
     Node: row.node,
     Needs: row.needs?.length && links(row.needs.map((n) => rows[n])),
     Started: row.start !== undefined && duration(row.start),
@@ -193,7 +232,8 @@ function drawDetails(row) {
     Worker: address && `${address.workerId} (${address.workerType})`,
     Host: address?.hostId,
     Process: address?.processId,
-    Tokens: usage && Object.entries(usage).map(([key, n]) => `${n} ${key.replace(/(Input)?Tokens/, "")}`).join(", "),
+    Tokens: usage ? counts.join(", ") + (usage.estimated ? " (estimated)" : "") : tokens(row),
+    Cost: usage?.cost && `$${+usage.cost.toPrecision(3)}`,
     Graph: row.graph,
     "Graph run": row.run,
   };
@@ -203,39 +243,57 @@ function drawDetails(row) {
   const texts = Object.entries({ Message: error?.message, Input: row.input, Output: row.output }).flatMap(
     ([term, text]) => (text ? [make("h3", "", term), make("pre", "", text)] : []),
   );
-  if (row.status && !run.payloads) texts.push(make("p", "", "Inputs, outputs and error messages were left out."));
+  if (row.status && !run.payloads) {
+    const how = "To see them, pass payloads=True to render_timeline, or to dump_record and then use ditto-trio report --payloads.";
+    texts.push(make("p", "", "Inputs, outputs and error messages were left out."), make("small", "", how));
+  }
   const close = make("button", "", "Close");
-  close.onclick = () => select(null);
+  close.onclick = () => follow(null);
   $("details").replaceChildren(close, make("h2", "", row.name), make("dl", "", ...list), ...texts);
 }
 
 // Actions
 
-function filter(status, text) {
-  Object.assign(view, { status, text });
-  $("search").value = text;
-  const wanted = text.trim().toLowerCase();
-  // From the end, so that a row knows whether something under it is shown.
-  const shown = [];
-  let depth = 0;
-  for (const row of rows.toReversed()) {
-    row.place = -1;
-    const matches = (!status || row.status === status) && row.text.includes(wanted);
-    if (matches || row.depth < depth) {
-      shown.push(row);
-      depth = row.depth;
-    }
-  }
-  view.shown = shown.reverse();
-  shown.forEach((row, place) => (row.place = place));
-  for (const chip of $("statuses").children) chip.ariaPressed = chip.dataset.status === status;
-  placed($("sheet"), { height: shown.length * ROW });
-  $("empty").hidden = shown.length > 0;
+function matches(row) {
+  const wanted = view.text.trim().toLowerCase();
+  if (view.status && row.status !== view.status) return false;
+  return row.text.includes(wanted) || ancestors(row).some((each) => !each.status && each.title.includes(wanted));
+}
+
+// The rows that match, under all that they are inside, less what is folded away.
+function outline() {
+  const wanted = new Set(rows.filter(matches).flatMap((row) => [row, ...ancestors(row)]));
+  return rows.filter((row) => wanted.has(row) && !ancestors(row).some((each) => each.folded));
+}
+
+function arrange() {
+  view.shown = view.sorted ? byLength.filter(matches) : outline();
+  for (const row of rows) row.place = -1;
+  view.shown.forEach((row, place) => (row.place = place));
+  $("fold").textContent = rows.some((row) => row.folded) ? "Unfold all" : "Fold all";
+  placed($("sheet"), { height: view.shown.length * ROW });
+  $("empty").hidden = view.shown.length > 0;
   draw();
 }
 
+function fold(targets, folded) {
+  for (const row of targets) row.folded = folded;
+  arrange();
+}
+
+function filter(status, text) {
+  Object.assign(view, { status, text });
+  $("search").value = text;
+  for (const chip of $("statuses").children) chip.ariaPressed = chip.dataset.status === status;
+  fold(status || text ? rows : [], false); // or a match could be hidden in a fold
+}
+
 function reveal(row) {
-  if (row.place < 0) filter(null, "");
+  view.cursor = row;
+  if (row.place < 0) {
+    if (!matches(row)) filter(null, "");
+    fold(ancestors(row), false);
+  }
   const scroller = $("scroller");
   const [top, room] = [row.place * ROW, scroller.clientHeight - $("columns").offsetHeight - ROW];
   const nearest = Math.min(top, Math.max(top - room, scroller.scrollTop));
@@ -249,6 +307,12 @@ function select(row) {
   if (!row) return draw();
   drawDetails(row);
   reveal(row);
+}
+
+// A link or a button in the details goes when they are redrawn, and would take the focus with it.
+function follow(row) {
+  select(row);
+  $("scroller").focus();
 }
 
 function zoom(range) {
@@ -272,17 +336,36 @@ $("sheet").onpointerdown = (down) => {
     $("brush").hidden = true;
     if (up.type === "pointercancel") return;
     const [[left, right], [from, to]] = [ends(up), view.range];
-    if (right - left < 5) select(view.shown[Math.floor((down.clientY - sheet.top) / ROW)] ?? null);
+    const row = view.shown[Math.floor((down.clientY - sheet.top) / ROW)] ?? null;
+    if (down.target.matches(".fold")) fold([row], !row.folded);
+    else if (right - left < 5) select(row);
     else if (to - from > 1e-5) zoom([left, right].map((at) => from + (at / axis.width) * (to - from)));
   };
 };
 $("scroller").onkeydown = (event) => {
-  const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  if (!move) return;
+  if (!event.key.startsWith("Arrow") || event.altKey || !view.shown.length) return;
   event.preventDefault();
-  select(view.shown[view.selected ? view.selected.place + move : 0] ?? view.selected);
+  const row = view.cursor?.place >= 0 ? view.cursor : view.shown[Math.floor($("scroller").scrollTop / ROW)];
+  if (row !== view.selected) select(row);
+  else if (event.key === "ArrowDown") select(view.shown[row.place + 1] ?? row);
+  else if (event.key === "ArrowUp") select(view.shown[row.place - 1] ?? row);
+  else if (view.sorted) return;
+  else if (event.key === "ArrowRight") fold([row], false);
+  else if (row.steps && !row.folded) fold([row], true);
+  else select(row.parent ?? row);
 };
-onkeydown = (event) => void (event.key === "Escape" && select(null));
+onkeydown = (event) => void (event.key === "Escape" && view.selected && follow(null));
+$("sort").onclick = () => {
+  $("sort").ariaPressed = $("fold").disabled = view.sorted = !view.sorted;
+  $("scroller").scrollTop = 0;
+  arrange();
+};
+$("fold").onclick = () => {
+  // A heading around the whole run stays open, or nothing would be left to see.
+  const inner = rows.filter((row) => row.steps && row.steps < steps.length);
+  if (rows.some((row) => row.folded)) fold(rows, false);
+  else fold(inner.length ? inner : rows.filter((row) => row.steps), true);
+};
 $("search").oninput = () => filter(view.status, $("search").value);
 $("reset").onclick = () => zoom(WHOLE);
 $("theme").onclick = () => {
@@ -292,13 +375,33 @@ $("theme").onclick = () => {
 };
 $("scroller").onscroll = onresize = draw;
 
-for (const row of rows) {
-  row.text = [row.name, row.node, row.graph, row.worker, row.error && errorName(row.error)].join("\n").toLowerCase();
+// Setting up
+
+const path = [];
+const namesakes = new Map(); // headings of one name under one parent, which are numbered
+rows.forEach((row, number) => {
+  Object.assign(row, { number, parent: path[row.depth - 1], steps: 0 });
+  path[row.depth] = row;
+  if (row.status) {
+    for (const each of ancestors(row)) each.steps++;
+  } else {
+    const key = `${row.parent?.number} ${row.name}`;
+    if (!namesakes.has(key)) namesakes.set(key, []);
+    namesakes.get(key).push(row);
+  }
   for (const need of (row.needs ?? []).map((n) => rows[n])) {
     if (need.start !== undefined && need.end >= (row.waitedFor?.end ?? 0)) row.waitedFor = need;
   }
+});
+for (const alike of namesakes.values()) if (alike.length > 1) alike.forEach((row, n) => (row.round = n + 1));
+for (const row of rows) {
+  row.title = `${row.name} ${subtitle(row)}`.toLowerCase();
+  const labels = [row.title, row.id, row.graph, statusText(row), row.worker, took(row), tokens(row), note(row)];
+  row.text = labels.join("\n").toLowerCase();
 }
+const byLength = steps.toSorted((a, b) => length(b) - length(a));
+const failures = sortFailures();
 drawHeader();
 filter(null, "");
-const failures = steps.filter((step) => step.status === "failed").sort((a, b) => endOf(a) - endOf(b));
-if (failures.length) reveal(failures[0]);
+if (failures.last.length) reveal(failures.last[0]);
+$("scroller").focus();

@@ -11,7 +11,16 @@ from ._describe.step_spec import START, Retry, Step, StepOptions, optional
 from ._events.fabric import Event, EventFabric, EventFailure, LocalEventFabric
 from ._loop import Loop
 from ._plan import Plan
-from ._records.record import GraphRecord, PlanRecord, RunRecord, StepRecord
+from ._records.record import (
+    GraphRecord,
+    PlanRecord,
+    RunRecord,
+    RunSummary,
+    StepRecord,
+    StepStatus,
+    StopReason,
+    SummaryRow,
+)
 from ._runtime import Runtime
 from ._stream import StepEvent, Stream
 from ._workers.registry import WorkerHandle, WorkerInfo
@@ -36,14 +45,18 @@ __all__ = [
     "Retry",
     "RunOptions",
     "RunRecord",
+    "RunSummary",
     "Runtime",
     "RuntimeServices",
     "Step",
     "StepEvent",
     "StepOptions",
     "StepRecord",
+    "StepStatus",
+    "StopReason",
     "StopSignal",
     "Stream",
+    "SummaryRow",
     "Transport",
     "WorkerAddress",
     "WorkerContext",

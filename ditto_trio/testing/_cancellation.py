@@ -1,13 +1,12 @@
 """Cancelling a scenario at each of its points in turn."""
 
-import asyncio
 import inspect
 import random
 import textwrap
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-import anyio
+import sniffio
 
 from ditto_trio._support.rules import DELAY, LIMIT
 from ditto_trio.contracts import ConfigError
@@ -23,14 +22,14 @@ async def check_cancellation(
     seed: int = 0,
     replay: str | None = None,
 ) -> list[str]:
-    """Check that `scenario`, which opens a `Runtime` and runs something, is safe to cancel at any point.
+    """Check that `scenario`, which opens a `Runtime` or runs an `Agent`, is safe to cancel at any point.
 
-    It runs once to its end, and then once for each point: before and after each step, at each progress
-    report, and at each await in a handler. It is cancelled by a scope, and on asyncio also by
-    `task.cancel()`, once and twice. Each time it must stop within `stop_within` seconds, raise nothing else,
-    and leave no task or child process; no handler may swallow the cancellation; and `invariant()`, plain or
-    async, must neither raise nor return a false value other than `None`. The first failure is raised as an
-    `AssertionError`.
+    It runs once to its end, and then once for each point: before and after each step and plan, at each
+    progress report, and at each await in a handler or a plan. It is cancelled by a scope, and on asyncio also
+    by `task.cancel()`, once and twice. Each time it must stop within `stop_within` seconds, raise nothing
+    else, and leave no task or child process; no handler or plan may swallow the cancellation; and
+    `invariant()`, plain or async, must neither raise nor return a false value other than `None`. The first
+    failure is raised as an `AssertionError`.
 
     Of more than `max_points` points, `seed` picks a sample. `replay` takes the name in a failure's message,
     and makes only that run. A run that is not cancelled has `timeout` seconds. Returns the names of the
@@ -45,7 +44,7 @@ async def check_cancellation(
     DELAY.check("stop_within", stop_within)
     DELAY.check("timeout", timeout)
     LIMIT.check("max_points", max_points)
-    on_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
+    on_asyncio = sniffio.current_async_library() == "asyncio"
     ways = (BY_SCOPE, NATIVELY, TWICE) if on_asyncio else (BY_SCOPE,)
 
     async def attempt(point: str | None, way: str) -> Trial:

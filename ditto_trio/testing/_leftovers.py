@@ -9,7 +9,6 @@ scope are wrapped, to note what is needed later.
 """
 
 import asyncio
-import functools
 import gc
 import inspect
 import subprocess
@@ -17,14 +16,17 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import Context, ContextVar
+from functools import partial, wraps
 from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
 import anyio
 import anyio.lowlevel
-import anyio.to_thread
+import sniffio
 import trio
+
+from ditto_trio._support.waiting import in_thread
 
 from ._last_resort import Forced, breaking_loops
 from ._stacks import show, waiting_frames
@@ -48,7 +50,7 @@ class Leftovers(trio.abc.Instrument):
     """The tasks and processes of one run of a scenario."""
 
     def __init__(self) -> None:
-        self.on_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
+        self.on_asyncio = sniffio.current_async_library() == "asyncio"
         self.processes: list[subprocess.Popen[Any]] = []
         self.trio_tasks: dict[trio.lowlevel.Task, _TrioTask] = {}
         self._driven: dict[Coroutine[Any, Any, Any], Any] = {}  # the task of each
@@ -113,7 +115,7 @@ class Leftovers(trio.abc.Instrument):
             deadline = time.monotonic() + _GIVING_UP
             await self.force(until=lambda: not self.tasks() or time.monotonic() > deadline)
         for process in self.processes:
-            if process.returncode is None and await anyio.to_thread.run_sync(_kill_if_running, process):
+            if process.returncode is None and await in_thread(partial(_kill_if_running, process)):
                 program = process.args[0] if isinstance(process.args, list | tuple) else "a shell command"
                 found.append(f"The child process {process.pid} ({program!s}) was left running.")
         return found
@@ -128,7 +130,7 @@ class Leftovers(trio.abc.Instrument):
                     if waited > _CANCELLING:
                         break_loops(self.frames_of(task))
                     self._get_past_shields(task)
-                await anyio.to_thread.run_sync(time.sleep, 0.01)  # a virtual clock stops for busy tasks
+                await in_thread(partial(time.sleep, 0.01))  # a virtual clock stops for busy tasks
 
     def _get_past_shields(self, task: Any) -> None:
         if self.on_asyncio:
@@ -181,7 +183,7 @@ def _enter_scope(original: Any, scope: trio.CancelScope, /) -> Any:
 
 
 def _start_in_nursery(original: Any, nursery: trio.Nursery, /, *args: Any, **kwargs: Any) -> Any:
-    return _start_task(functools.partial(original, nursery), *args, **kwargs)
+    return _start_task(partial(original, nursery), *args, **kwargs)
 
 
 def _start_task(original: Any, /, async_fn: Any, *args: Any, name: object = None, **kwargs: Any) -> Any:
@@ -233,7 +235,7 @@ def _wrapping_for(leftovers: Leftovers) -> Iterator[None]:
 def _wrap(holder: object, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(holder, name)
 
-    @functools.wraps(original)
+    @wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 

@@ -1,12 +1,15 @@
 """Spans for calls and steps."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import cast
 
+from ditto_trio._support.errors import summarise
 from ditto_trio._support.extras import needs_extra
+from ditto_trio._support.usage import total_tokens
+from ditto_trio.contracts import Usage
 from ditto_trio.runtime import StepRecord
-from ditto_trio.runtime._durable import PAUSE_CODES
-from ditto_trio.runtime._records.summary import summarise
 
 from ._genai import MODEL_NODES, operation_of
 
@@ -22,11 +25,30 @@ with needs_extra("otel"):
         set_span_in_context,
     )
 
-# Work that somebody chose to end has not failed.
-_STOPS = {"CANCELLED": "cancelled", "RUN_STOPPED": "stopped", **dict.fromkeys(PAUSE_CODES, "paused")}
-
 # Set for a step whose remote caller traces it too. Only one of them may claim its tokens.
 _TRACED_BY_CALLER = context.create_key("ditto_trio.traced_by_caller")
+_AGENT = context.create_key("ditto_trio.agent")
+
+
+class _Agent:
+    """One run of an agent, which adds up the tokens of its own model calls and of its sub-agents'."""
+
+    def __init__(self, name: str, outer: "_Agent | None") -> None:
+        self.name = name
+        self.outer = outer
+        # Not under `gen_ai.usage`, where a sum over all spans would count each token again.
+        self.tokens: Counter[str] = Counter()
+
+    def spend(self, usage: Usage) -> None:
+        self.tokens["ditto.agent.input_tokens"] += usage.input_tokens or 0
+        self.tokens["ditto.agent.output_tokens"] += usage.output_tokens or 0
+        self.tokens["ditto.agent.total_tokens"] += total_tokens(usage) or 0
+        if self.outer is not None:
+            self.outer.spend(usage)
+
+
+def _current_agent() -> _Agent | None:
+    return cast(_Agent | None, context.get_value(_AGENT))
 
 
 class OtelInstrument:
@@ -48,7 +70,12 @@ class OtelInstrument:
             traced = get_current_span(parent).get_span_context().is_valid
             parent = context.set_value(_TRACED_BY_CALLER, traced, parent)
         attributes = {"ditto.call.kind": kind, "ditto.call.name": name}
-        with self._span(f"{kind} {name}", parent, role, attributes) as span:
+        title, agent = f"{kind} {name}", None
+        if kind == "plan" and name.startswith("agent "):
+            agent = _Agent(name.removeprefix("agent "), _current_agent())
+            title, parent = f"invoke_agent {agent.name}", context.set_value(_AGENT, agent, parent)
+            attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent.name}
+        with self._span(title, parent, role, attributes) as span:
             status = "cancelled"
             try:
                 yield
@@ -58,6 +85,8 @@ class OtelInstrument:
                 raise
             finally:
                 span.set_attribute("ditto.call.status", status)
+                if agent is not None:
+                    span.set_attributes(agent.tokens)
 
     @contextmanager
     def step(self, step: StepRecord) -> Iterator[None]:
@@ -71,9 +100,16 @@ class OtelInstrument:
             "ditto.step.id": step.id,
             "ditto.step.node": step.node,
         }
+        if step.label is not None:
+            attributes["ditto.step.label"] = step.label
+        if agent := _current_agent():
+            attributes["gen_ai.agent.name"] = agent.name
         # Named after the node, as step ids may be as many as a user's documents.
         with self._span(f"step {step.node}", parent, role, attributes) as span:
             yield
+            # A step that was restored from a checkpoint made no attempt, and is in an earlier trace.
+            if agent and step.node in MODEL_NODES and step.attempts and step.usage:
+                agent.spend(step.usage)
             if span.is_recording():
                 _describe(span, step, served)
 
@@ -117,10 +153,9 @@ def _describe(span: Span, step: StepRecord, served: bool) -> None:
 def _note_error(span: Span, error: BaseException) -> str:
     """Mark the span as failed unless the error only says that work was stopped, and give the status."""
     summary = summarise(error)
-    if summary.code in _STOPS:
-        return _STOPS[summary.code]
-    _fail(span, summary.code or summary.type)
-    return "failed"
+    if summary.status == "failed":
+        _fail(span, summary.code or summary.type)
+    return summary.status
 
 
 def _fail(span: Span, error_type: str) -> None:

@@ -1,22 +1,20 @@
 """What the table and the reports say about a record. None of it comes from a payload or an error's text."""
 
 import re
-import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from pathlib import PurePath
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
+from ditto_trio._support.errors import summarise
+from ditto_trio._support.terminal import printable as printable
 from ditto_trio._support.usage import total_tokens
-from ditto_trio._support.waiting import first_error
-from ditto_trio.contracts import DittoError
 
-from .record import GraphRecord, RunRecord, StepRecord
+from .parts import GraphRecord, PlanRecord, StepRecord, StopReason
+
+_Part: TypeAlias = PlanRecord | GraphRecord | StepRecord
 
 _GENERATED_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-
-STOPS = {
-    None: "Ran to its end",
+_VERDICTS = {
     "error": "Stopped by an error",
     "cancelled": "Cancelled by its caller",
     "stopped": "Stopped on request",
@@ -25,124 +23,200 @@ STOPS = {
 }
 
 
-class Row(NamedTuple):
-    """A step, or the heading of a graph run if `step` is None."""
+class SummaryRow(NamedTuple):
+    """A step, or the heading of a plan or a graph run. The deeper rows that follow it are inside it.
 
+    A step's `status` is that of its record, or "drained" if it was running at the stop and went on to
+    succeed. A graph's is its stop reason. A plan's is "running", or says what its error means: "failed",
+    "cancelled", "stopped" or "paused". `stopped_at` is when it was told to stop, if it was running then.
+    A heading's `tokens` are those of all that is inside it.
+    """
+
+    of: PlanRecord | GraphRecord | StepRecord
     depth: int
-    graph: GraphRecord
-    step: StepRecord | None
+    name: str
+    status: str | None
+    started_at: float | None
+    ended_at: float | None
+    stopped_at: float | None = None
+    tokens: int | None = None
+    worker: str | None = None
 
 
-class ErrorSummary(Exception):
-    """Stands for an error where the error itself cannot go: in a report, and in a record that was loaded."""
+class RunSummary(NamedTuple):
+    """A record, laid out for people. Times are seconds since the epoch.
 
-    def __init__(self, type: str, code: str | None, raised_at: str | None, message: str | None) -> None:
-        super().__init__(type, code, raised_at, message)
-        self.type, self.code, self.raised_at, self.message = type, code, raised_at, message
+    `verdict` says in words how the call ended. If an error ended it, that is `error`, and `failed_step` is
+    the step that raised it, if one did. Errors that a plan caught are only in their own rows.
+    """
 
-    def __str__(self) -> str:
-        return f"{self.type} {self.code}" if self.code else self.type
-
-
-def summarise(error: BaseException, *, with_message: bool = False) -> ErrorSummary:
-    """Give an error's type, code and place. A group is known by its first member."""
-    if isinstance(error, ErrorSummary):
-        return ErrorSummary(error.type, error.code, error.raised_at, error.message if with_message else None)
-    error = first_error(error)
-    raised_at = None
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if not frame.f_globals.get("__name__", "").startswith("ditto_trio.runtime."):
-            raised_at = f"{PurePath(frame.f_code.co_filename).name}:{line} in {frame.f_code.co_name}"
-    code = error.code if isinstance(error, DittoError) else None
-    return ErrorSummary(type(error).__name__, code, raised_at, text_of(error, str) if with_message else None)
+    verdict: str
+    rows: Sequence[SummaryRow]
+    started_at: float
+    ended_at: float
+    stopped_at: float | None
+    tokens: int
+    error: BaseException | None
+    failed_step: StepRecord | None
 
 
-def text_of(value: object, convert: Callable[[object], str]) -> str:
-    """Call `str` or `repr`. A run that went wrong is when an object is likely to be too broken for them."""
-    try:
-        return convert(value)
-    except Exception:
-        return f"<{type(value).__name__}>"
+def summarise_run(
+    graphs: Sequence[GraphRecord],
+    reason: StopReason | None,
+    stopped_at: float | None,
+    error: BaseException | None,
+) -> RunSummary:
+    tree = _Tree(graphs)
+    rows = list(_rows(tree, stopped_at))
+    moments = [stopped_at, *(at for graph in graphs for at in (graph.started_at, graph.stopped_at))]
+    moments += [at for row in rows for at in (row.started_at, row.ended_at)]
+    known = [at for at in moments if at is not None] or [0.0]
+    error = error if reason in (None, "error") else None
+    failed_step = None
+
+    # A plan learns of a graph's stop only once that graph has drained, so the graph knows better when it was.
+    if reason is not None and (last := _graph_that_ended_it(tree, graphs, reason, error)):
+        stopped_at = _earliest(last.stopped_at, stopped_at)
+        failed_step = _first_failure(last) if reason == "error" else None
+
+    verdict = _verdict(rows, reason, error)
+    return RunSummary(
+        verdict, rows, min(known), max(known), stopped_at, tree.tokens[None], error, failed_step
+    )
 
 
-def steps_of(record: RunRecord) -> list[StepRecord]:
-    return [step for graph in record.graphs for step in graph.steps.values()]
+class _Tree:
+    """Which plans, graph runs and steps are inside which. `None` stands for the call itself."""
+
+    def __init__(self, graphs: Sequence[GraphRecord]) -> None:
+        self.graph_of = {step: graph for graph in graphs for step in graph.steps.values()}
+        self.inside: dict[_Part | None, list[_Part]] = defaultdict(list)
+        self._caller_of: dict[PlanRecord, StepRecord | None] = {}
+        for graph in graphs:
+            self._place(graph)
+        # The call's own plan would head everything and say nothing, unless it is an agent.
+        while len(top := self.inside[None]) == 1 and isinstance(plan := top[0], PlanRecord):
+            if plan.name.startswith("agent "):
+                break
+            self.inside[None] = self.inside.pop(plan)
+
+        # A step may pass on the usage of calls that it made, which then counts once.
+        self.tokens: Counter[_Part | None] = Counter()
+        for part in [*reversed(list(self._all_parts())), None]:
+            own = total_tokens(part.usage) if isinstance(part, StepRecord) else None
+            self.tokens[part] = max(own or 0, sum(self.tokens[each] for each in self.inside.get(part, ())))
+
+    def _place(self, graph: GraphRecord) -> None:
+        """Put a graph under its plan, each plan under its parent, and the outermost under its caller."""
+        self.inside[graph] = list(graph.steps.values())
+        caller = graph.parent if graph.parent in self.graph_of else None
+        part: _Part = graph
+        plan = graph.plan
+        while plan is not None and plan not in self._caller_of:
+            self._caller_of[plan] = caller
+            self.inside[plan].append(part)
+            part, plan = plan, plan.parent
+        # A plan with another caller is around the calling step, and so is further out than it.
+        self.inside[plan if plan is not None and self._caller_of[plan] is caller else caller].append(part)
+
+    def _all_parts(self) -> Iterator[_Part]:
+        pending = list(self.inside[None])
+        while pending:
+            yield (part := pending.pop())
+            pending += self.inside.get(part, ())
 
 
-def outline(record: RunRecord) -> Iterator[Row]:
-    """Give the graph runs in order, each under the step that started it. A single call has no heading."""
-    known = set(steps_of(record))
-    started_by: dict[StepRecord | None, list[GraphRecord]] = defaultdict(list)
-    for graph in record.graphs:
-        started_by[graph.parent if graph.parent in known else None].append(graph)
-
-    pending = [Row(0, graph, None) for graph in reversed(started_by[None])]
+def _rows(tree: _Tree, run_stopped_at: float | None) -> Iterator[SummaryRow]:
+    # The step whose error stopped a graph was not itself told to stop.
+    stopped = {graph for graph in tree.graph_of.values() if graph.stop_reason == "error"}
+    culprits = {graph: _first_failure(graph) for graph in stopped}
+    pending = [(0, part) for part in reversed(tree.inside[None])]
     while pending:
-        depth, graph, step = row = pending.pop()
-        if step is not None:
-            yield row
-            pending += [Row(depth + 1, nested, None) for nested in reversed(started_by.get(step, ()))]
-            continue
-        steps = list(graph.steps.values())
-        if len(steps) != 1 or not graph.graph_id == steps[0].id == steps[0].node:
+        depth, part = pending.pop()
+        if isinstance(part, StepRecord):
+            graph = tree.graph_of[part]
+            stop = None if part is culprits.get(graph) else _earliest(graph.stopped_at, run_stopped_at)
+            row = _step_row(part, depth, stop)
+        else:
+            row = _plan_row(part, depth) if isinstance(part, PlanRecord) else _graph_row(part, depth)
+            row = row._replace(tokens=tree.tokens[part] or None)
+        if not _is_single_call(part):
             yield row
             depth += 1
-        pending += [Row(depth, graph, step) for step in reversed(steps)]
+        pending += [(depth, each) for each in reversed(tree.inside.get(part, ()))]
 
 
-def span(record: RunRecord) -> tuple[float, float]:
-    """Give the first and the last moment that the record knows of."""
-    moments = [record.stopped_at, *(at for g in record.graphs for at in (g.started_at, g.stopped_at))]
-    moments += [at for step in steps_of(record) for at in (step.started_at, step.ended_at)]
-    known = [at for at in moments if at is not None] or [0.0]
-    return min(known), max(known)
+def _is_single_call(part: _Part) -> bool:
+    """Say whether this is a graph whose one step says all that its heading would."""
+    if not isinstance(part, GraphRecord) or len(part.steps) != 1:
+        return False
+    (step,) = part.steps.values()
+    return step.label is not None or part.graph_id == step.id == step.node
 
 
-def stop_moment(record: RunRecord, graph: GraphRecord) -> float | None:
-    """Give when a graph was first told to stop, by itself or with the whole call."""
-    return min((at for at in (graph.stopped_at, record.stopped_at) if at is not None), default=None)
+def _plan_row(plan: PlanRecord, depth: int) -> SummaryRow:
+    status = None if plan.error is None else summarise(plan.error).status
+    status = status or ("running" if plan.ended_at is None else None)
+    return SummaryRow(plan, depth, plan.name, status, plan.started_at, plan.ended_at)
 
 
-def run_stop_moment(record: RunRecord) -> float | None:
-    """Give when the call began to stop. A plan learns of a graph's error only once that graph has drained."""
-    last = next((graph for graph in reversed(record.graphs) if graph.steps is record.steps), None)
-    if last is not None and record.stop_reason is not None and last.stop_reason == record.stop_reason:
-        return stop_moment(record, last)
-    return record.stopped_at
+def _graph_row(graph: GraphRecord, depth: int) -> SummaryRow:
+    ends = (step.ended_at or step.started_at or 0 for step in graph.steps.values())
+    ended_at = max([graph.started_at, *ends])
+    return SummaryRow(
+        graph, depth, graph.graph_id, graph.stop_reason, graph.started_at, ended_at, graph.stopped_at
+    )
 
 
-def outcome(step: StepRecord, stop: float | None) -> str:
-    """Give a step's status, or "drained" if it was running at the stop and went on to succeed."""
-    if step.status != "succeeded" or stop is None or step.started_at is None or step.ended_at is None:
-        return step.status
-    return "drained" if step.started_at <= stop < step.ended_at else step.status
+def _step_row(step: StepRecord, depth: int, stop: float | None) -> SummaryRow:
+    start, end = step.started_at, step.ended_at
+    if stop is None or start is None or stop < start or (end is not None and end <= stop):
+        stop = None
+    status = "drained" if step.status == "succeeded" and stop is not None else step.status
+    name = step.label or step.id
+    return SummaryRow(step, depth, name, status, start, end, stop, total_tokens(step.usage), _worker(step))
 
 
-def tokens_of_run(record: RunRecord) -> int:
-    """Add up the tokens. A step may pass on the usage of calls that it made, which then counts once."""
-    below: Counter[StepRecord | None] = Counter()
-    known = set(steps_of(record))
-    for graph in reversed(record.graphs):  # a nested graph begins after the one around it
-        used = sum(max(total_tokens(step.usage) or 0, below[step]) for step in graph.steps.values())
-        below[graph.parent if graph.parent in known else None] += used
-    return below[None]
-
-
-def worker_label(step: StepRecord) -> str:
+def _worker(step: StepRecord) -> str | None:
     """Give a worker's id if somebody chose it, and otherwise its type and enough to tell replicas apart."""
     if step.worker is None:
-        return ""
+        return None
     id = step.worker.worker_id
     return f"{step.worker.worker_type}-{id[:4]}" if _GENERATED_ID.fullmatch(id) else id
 
 
-def verdict(record: RunRecord) -> str:
-    steps = steps_of(record)
-    if record.stop_reason is None and any(step.status == "running" for step in steps):
+def _earliest(*moments: float | None) -> float | None:
+    return min((at for at in moments if at is not None), default=None)
+
+
+def _graph_that_ended_it(
+    tree: _Tree, graphs: Sequence[GraphRecord], reason: StopReason, error: BaseException | None
+) -> GraphRecord | None:
+    top = [graph for graph in graphs if graph.parent not in tree.graph_of]
+    if error is None:
+        return top[-1] if top and top[-1].stop_reason == reason else None
+    # Errors are compared by what is saved of them, so that a loaded record reads like the live one.
+    wanted = summarise(error).args
+    for graph in reversed(top):
+        step = _first_failure(graph) if graph.stop_reason == "error" else None
+        if step is not None and step.error is not None and summarise(step.error).args == wanted:
+            return graph
+    return None
+
+
+def _first_failure(graph: GraphRecord) -> StepRecord | None:
+    """Give the step that stopped a graph. Failures that were only results ended before the stop."""
+    stop = graph.stopped_at or 0
+    failed = (step for step in graph.steps.values() if step.status in ("failed", "unknown"))
+    late = (step for step in failed if (step.ended_at or 0) >= stop)
+    return min(late, key=lambda step: step.ended_at or 0, default=None)
+
+
+def _verdict(rows: Sequence[SummaryRow], reason: StopReason | None, error: BaseException | None) -> str:
+    if reason is not None:
+        return _VERDICTS[reason]
+    if error is not None:
+        return "Ended with an error"
+    if any(row.status == "running" for row in rows):
         return "Still running"
-    return STOPS[record.stop_reason] if record.graphs or record.stop_reason else "Nothing has run"
-
-
-def printable(text: str) -> str:
-    """Spell out line breaks and control characters, which would otherwise act on a terminal or a diagram."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "Ran to its end" if rows else "Nothing has run"

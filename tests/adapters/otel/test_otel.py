@@ -340,9 +340,9 @@ async def test_received_call_continues_its_callers_trace_and_only_one_side_claim
 OFF = """
 import sys, anyio
 from ditto_trio import Runtime, define_worker
-from ditto_trio.runtime import _scheduler
+from ditto_trio.runtime import GraphRecord, StepRecord
 
-_scheduler.StepRecord = _scheduler.GraphRecord = None  # making one would now raise
+StepRecord.__init__ = GraphRecord.__init__ = None  # making one would now raise
 
 async def main():
     async with Runtime(workers=[define_worker("T", nodes={"T.NAP": lambda s, _: anyio.sleep(s)})]) as runtime:
