@@ -112,6 +112,8 @@ async def block(folder, ctx):
 async def count(job, ctx):
     for number in range(job["to"]):
         await ctx.report({"n": number, "text": "é\u2028\n"} | job.get("padding", {}))
+        if "progress" in job:
+            Trail(job["progress"]).mark(f"report {number}")
     if "folder" in job:
         Trail(job["folder"]).mark("reported")
         await Trail(job["folder"]).wait("go")

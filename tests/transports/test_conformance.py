@@ -142,16 +142,17 @@ async def test_a_full_worker_refuses_and_a_patient_call_gets_its_turn(server, tr
 
     async def wait_for_a_turn():
         waited.append(await runtime.invoke("ONE.ECHO", "next", wait_for_worker=60))
+        assert trail.has("finished"), "it ran while the worker was full"
 
     async with placed(server) as runtime:
         async with anyio.create_task_group() as group:
             group.start_soon(runtime.invoke, "ONE.HOLD", trail.folder)
             await trail.wait("started")
+            group.start_soon(wait_for_a_turn)
+            await anyio.wait_all_tasks_blocked()
+            # This call sets out after the patient one, so by its refusal that one has met the full worker.
             with pytest.raises(NoWorkerAvailableError):
                 await runtime.invoke("ONE.ECHO", "now", record=record)
-            group.start_soon(wait_for_a_turn)
-            await anyio.sleep(0.06)
-            assert waited == []
             trail.mark("go")
         assert [await runtime.invoke("ONE.ECHO", n) for n in range(20)] == list(range(20))
     assert waited == ["next"]
@@ -211,15 +212,19 @@ async def test_reports_arrive_in_order_while_the_handler_runs(server, trail):
 
 
 async def test_an_unread_stream_holds_the_handler_back_and_can_be_left(server, trail):
-    job, record = {"to": 2000, "folder": trail.folder, "padding": {"p": "x" * 50_000}}, RunRecord()
+    job, record = {"to": 2000, "progress": trail.folder, "padding": {"p": "x" * 50_000}}, RunRecord()
     async with (
         placed(server) as runtime,
         runtime.stream(partial(runtime.invoke, "LAB.COUNT", job, record=record), buffer=2) as events,
     ):
         while (await anext(events)).kind != "report":
             pass
-        await anyio.sleep(0.3)
-        assert not trail.has("reported")
+        # The worker's own work is the clock: a handler that is free to go on does so between two echoes.
+        before = None
+        while before != (before := len(os.listdir(trail.folder))):
+            for number in range(10):
+                await runtime.invoke("LAB.ECHO", number)
+        assert 0 < before < job["to"] / 2
     assert record.steps["LAB.COUNT"].status == "cancelled"
 
 

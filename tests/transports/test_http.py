@@ -106,15 +106,39 @@ def test_a_wrong_token_is_refused_before_the_body_is_sent(client):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("stoppable", [True, False])
-async def test_hanging_up_cancels_only_a_call_that_asked_for_that(client, trail, stoppable, anyio_backend):
-    body = envelope("LAB.HOLD", trail.folder, id=f"{stoppable}{anyio_backend}", stoppable=stoppable)
+async def test_closing_the_connection_cancels_a_stoppable_call(client, trail, anyio_backend):
+    body = envelope("LAB.HOLD", trail.folder, id=f"hang up {anyio_backend}", stoppable=True)
     with connect_and_send(client, body, len(body)):
         await trail.wait("started")
-    if not stoppable:
-        await anyio.sleep(0.1)
+    await trail.wait("cleaned")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("stoppable", [True, False])
+async def test_hanging_up_cancels_only_a_call_that_asked_for_that(trail, stoppable):
+    # Without a server in between, the test knows when the application has heard of the hang-up.
+    messages = [{"type": "http.request", "body": envelope("LAB.HOLD", trail.folder, stoppable=stoppable)}]
+    headers = [(name.encode(), value.encode()) for name, value in HEADERS.items()]
+    scope = {"type": "http", "method": "POST", "path": "/ditto/invoke", "headers": headers}
+    hung_up = anyio.Event()
+
+    async def receive():
+        if messages:
+            return messages.pop()
+        await trail.wait("started")
+        hung_up.set()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        pass
+
+    runtime = Runtime(workers={"lab": remote.workers["lab"]}, host_id="far", process_id="p")
+    async with runtime, anyio.create_task_group() as group:
+        group.start_soon(create_worker_http_handler(runtime, token=TOKEN), scope, receive, send)
+        await hung_up.wait()
+        await anyio.wait_all_tasks_blocked()
         trail.mark("go")
-    await trail.wait("cleaned" if stoppable else "finished")
+    assert (trail.has("cleaned"), trail.has("finished")) == (stoppable, not stoppable)
 
 
 @pytest.mark.anyio
