@@ -1,24 +1,24 @@
-"""One MCP session, whatever carries it.
-
-The SDK's client is a stack of task groups, which only the task that entered them may leave. So it lives in a
-task of its own, and closing is a message to that task. The task is shielded: a runtime inside the block
-can still finish its steps, and tell the server of their cancellation, after the block has been cancelled.
-"""
+"""A connection to an MCP server: one session at a time, and a new one when the server has forgotten it."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Literal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Literal, TypeVar
 
 import anyio
+from anyio.abc import TaskGroup
 from mcp import Client, MCPError, types
-from mcp.client import Transport
-from mcp.shared.exceptions import ConnectionClosedError
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from ditto_trio._support.rules import SECONDS
-from ditto_trio._support.waiting import first_error, wait_despite_cancel
+from ditto_trio._support.rules import SECONDS, TEXT
+from ditto_trio._support.text import well_formed
+from ditto_trio._support.waiting import wait_despite_cancel
 from ditto_trio.contracts import ErrorInfo, JsonObject, JsonValue, Reference
 from ditto_trio.workers.interaction import InteractionError, ToolResult
+
+from ._session import OpenTransport, Session
+
+T = TypeVar("T")
 
 logger = logging.getLogger("ditto_trio.mcp")
 
@@ -26,103 +26,139 @@ MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 
 # The SDK also uses these codes for an answer that was lost or unreadable.
 _NO_ANSWER = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.INTERNAL_ERROR, types.PARSE_ERROR)
+# For these two, only its words differ from a server's refusal.
+_TAKEN_BUT_NOT_ANSWERED = ("server answered a request with 202", "Unexpected content type")
+
+
+class _Sessions:
+    """The sessions of one connection. All but the current one are opening or closing."""
+
+    _current: Session
+
+    def __init__(self, label: str, open_transport: OpenTransport, timeout: float, group: TaskGroup) -> None:
+        self.label = label
+        self._open_transport = open_transport
+        self._timeout = timeout
+        self._group = group
+        self._sessions: list[Session] = []
+        self._opening = anyio.Lock(fast_acquire=True)
+        self._closing = False
+
+    async def open(self) -> Client:
+        """Start a session, and make it the current one once the server has answered."""
+        session = Session()
+        self._sessions = [session, *(other for other in self._sessions if not other.closed.is_set())]
+        self._group.start_soon(session.hold, self._open_transport)
+        try:
+            with anyio.move_on_after(self._timeout):
+                await session.settled.wait()
+            if session.client is None:
+                raise self.unavailable(_why(session.failure, self._timeout)) from session.failure
+        except BaseException:
+            session.request_close()
+            raise
+        self._current = session
+        return session.client
+
+    async def request(self, send: Callable[[Client], Awaitable[T]]) -> T:
+        """Send a request. A server that has forgotten the session did not run it, so it is sent once more."""
+        with suppress(SessionNotFoundError):
+            return await self._send(send)
+        return await self._send(send)
+
+    async def _send(self, send: Callable[[Client], Awaitable[T]]) -> T:
+        async with self._opening:
+            if self._current.expired and not self._closing:
+                await self.open()
+        session = self._current
+        if session.client is None:
+            raise self.unavailable("is no longer connected") from session.failure
+        with session.in_use():
+            try:
+                return await send(session.client)
+            except SessionNotFoundError:
+                session.expired = True
+                raise
+
+    def request_close(self) -> list[anyio.Event]:
+        """Close every session, and give the events that say when they have."""
+        self._closing = True
+        for session in self._sessions:
+            session.request_close()
+        return [session.closed for session in self._sessions]
+
+    def unavailable(self, what: str) -> InteractionError:
+        return InteractionError(f"The MCP server {self.label} {what}.", code="MCP_UNAVAILABLE")
 
 
 class McpConnection:
-    """An open connection to an MCP server, for `create_interaction_worker(mcp={name: connection})`."""
+    """An open connection to an MCP server, for an agent's `tools` or an interaction worker's `mcp`.
 
-    def __init__(self, label: str) -> None:
-        self._label = label
-        self._client: Client | None = None
-        self._failure: BaseException | None = None
-        self._scope = anyio.CancelScope(shield=True)
-        self._settled = anyio.Event()
-        self._closing = anyio.Event()
-        self._closed = anyio.Event()
+    An agent knows it by `name`, which is the server's own unless one was given when connecting.
+    """
+
+    def __init__(self, name: str, sessions: _Sessions) -> None:
+        self.name = name
+        self._sessions = sessions
 
     async def list_tools(self, cursor: str | None = None) -> JsonObject:
         """Give one page of the server's tools."""
-        client = self._open_client()
         try:
-            page = await client.list_tools(cursor=cursor)
+            page = await self._sessions.request(lambda client: client.list_tools(cursor=cursor))
+        except InteractionError:
+            raise
         except Exception as error:
-            raise self._unavailable("did not list its tools") from error
+            raise self._sessions.unavailable("did not list its tools") from error
         return page.model_dump(mode="json", by_alias=True, exclude_none=True)
 
     async def call_tool(self, name: str, arguments: JsonObject) -> ToolResult:
         """Call a tool. A cancellation is passed on to the server."""
-        client = self._open_client()
+        sent = well_formed(dict(arguments))
         try:
-            return _as_result(await client.call_tool(name, dict(arguments)))
+            return _as_result(await self._sessions.request(lambda client: client.call_tool(name, sent)))
+        except InteractionError:
+            raise
         except Exception as error:
-            if isinstance(error, MCPError) and error.code not in _NO_ANSWER:
+            if isinstance(error, MCPError) and _is_refusal(error):
                 return _unsuccessful("failed", "MCP_TOOL_ERROR", f"The server refused: {error.message}")
-            logger.warning("The MCP server %s gave no answer to %r", self._label, name, exc_info=True)
+            logger.warning(
+                "The MCP server %s gave no answer to %r", self._sessions.label, name, exc_info=True
+            )
             return _unsuccessful("unknown", "MCP_NO_ANSWER", "No valid answer came. The tool may have run.")
 
     async def aclose(self) -> None:
         """Close the connection and wait for that, even when cancelled. Any task may, any number of times."""
-        self._request_close()
-        await wait_despite_cancel(self._closed)
-
-    def _request_close(self) -> None:
-        self._client = None
-        self._closing.set()
-        if not self._settled.is_set():
-            self._scope.cancel()
-
-    def _open_client(self) -> Client:
-        if self._client is None:
-            raise self._unavailable("is no longer connected") from self._failure
-        return self._client
-
-    def _unavailable(self, what: str) -> InteractionError:
-        return InteractionError(f"The MCP server {self._label} {what}.", code="MCP_UNAVAILABLE")
-
-    async def _hold(self, open_transport: "Callable[[Callable[[], None]], Transport]") -> None:
-        try:
-            with self._scope:
-                # A result that breaks the tool's own output schema still says what the tool did.
-                transport = open_transport(self._note_end)
-                async with Client(transport, cache=None, validate_tool_results=False) as self._client:
-                    self._settled.set()
-                    await self._closing.wait()
-        except Exception as error:
-            self._failure = first_error(error)
-        finally:
-            self._client = None
-            self._settled.set()
-            self._closed.set()
-
-    def _note_end(self) -> None:
-        if self._client is not None:
-            self._request_close()
+        for closed in self._sessions.request_close():
+            await wait_despite_cancel(closed)
 
 
 @asynccontextmanager
 async def connect(
-    label: str, open_transport: "Callable[[Callable[[], None]], Transport]", connect_timeout: float
+    label: str, open_transport: OpenTransport, connect_timeout: float, name: str | None
 ) -> AsyncIterator[McpConnection]:
-    """Hold a session open for a block. `open_transport` takes a function to call if the server goes away."""
+    """Hold a connection open for a block."""
     SECONDS.check("connect_timeout", connect_timeout)
+    if name is not None:
+        TEXT.check("name", name)
     await anyio.lowlevel.checkpoint()
-    connection = McpConnection(label)
     raised: BaseException | None = None
     async with anyio.create_task_group() as group:
-        group.start_soon(connection._hold, open_transport)
+        sessions = _Sessions(label, open_transport, connect_timeout, group)
         try:
-            with anyio.move_on_after(connect_timeout):
-                await connection._settled.wait()
-            if connection._client is None:
-                cause = connection._failure
-                raise connection._unavailable(_why(cause, connect_timeout)) from cause
-            yield connection
+            about = (await sessions.open()).server_info
+            yield McpConnection(name or (about.name.strip() if about else "") or "mcp", sessions)
         except BaseException as error:
             # Raised outside the task group, which would wrap it.
             raised = error
-        connection._request_close()
+        sessions.request_close()
     if raised is not None:
         raise raised
+
+
+def _is_refusal(error: MCPError) -> bool:
+    if isinstance(error, SessionNotFoundError):
+        return True
+    return error.code not in _NO_ANSWER and not error.message.startswith(_TAKEN_BUT_NOT_ANSWERED)
 
 
 def _why(failure: BaseException | None, timeout: float) -> str:

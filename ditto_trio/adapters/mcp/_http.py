@@ -17,7 +17,11 @@ from ._connection import MAX_MESSAGE_BYTES, McpConnection, connect
 
 
 def connect_mcp_http(
-    url: str, *, headers: Mapping[str, str] | None = None, connect_timeout: float = 30.0
+    url: str,
+    *,
+    headers: Mapping[str, str] | None = None,
+    connect_timeout: float = 30.0,
+    name: str | None = None,
 ) -> AbstractAsyncContextManager[McpConnection]:
     """Connect to the MCP endpoint at `url` for an `async with` block. Credentials go in `headers`."""
     origin = origin_of(url)
@@ -28,7 +32,7 @@ def connect_mcp_http(
         # Checked here, since the HTTP library's own error would quote the value.
         if not (value.isascii() and value.isprintable() and value == value.strip()):
             raise ConfigError(f"The header {name} holds a line break, an outer space or a non-ASCII letter.")
-    return connect(f"at {origin}", lambda _: _open(url, headers, connect_timeout), connect_timeout)
+    return connect(f"at {origin}", lambda _: _open(url, headers, connect_timeout), connect_timeout, name)
 
 
 @asynccontextmanager
