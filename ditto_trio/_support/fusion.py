@@ -11,10 +11,14 @@ def reciprocal_rank_fusion(
 ) -> list[tuple[K, float]]:
     """Give each entry with the sum of `weight / (k + rank)` over the rankings, best first.
 
-    Ranks start at 1. A repeat within one ranking is ignored, and ties keep the order of first appearance.
+    Ranks start at 1. A repeat within one ranking scores nothing, but takes up its rank. Ties keep the order
+    of first appearance.
     """
     scores: dict[K, float] = {}
     for ranking, weight in zip(rankings, weights or [1.0] * len(rankings), strict=True):
-        for rank, entry in enumerate(dict.fromkeys(ranking), start=1):
+        ranks: dict[K, int] = {}
+        for rank, entry in enumerate(ranking, start=1):
+            ranks.setdefault(entry, rank)
+        for entry, rank in ranks.items():
             scores[entry] = scores.get(entry, 0.0) + weight / (k + rank)
     return sorted(scores.items(), key=lambda scored: -scored[1])

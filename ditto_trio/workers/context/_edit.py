@@ -13,7 +13,7 @@ from ditto_trio.runtime import WorkerContext
 
 from ._contracts import Context, ContextError, ContextIngress, ContextItem, ContextSource, UpdateInput, decode
 from ._messages import message_item
-from ._policy import check_size
+from ._policy import check_resolved_size, check_size
 
 ReferenceResolver: TypeAlias = Callable[[Reference, WorkerContext], Awaitable[JsonValue]]
 """An async function that fetches the content that a reference points to."""
@@ -35,7 +35,9 @@ def update(context: Context, input: UpdateInput, policy: Policy) -> Context:
     return _admit(items, arrivals, policy)
 
 
-async def resolve(context: Context, resolver: ReferenceResolver | None, ctx: WorkerContext) -> Context:
+async def resolve(
+    context: Context, resolver: ReferenceResolver | None, policy: Policy, ctx: WorkerContext
+) -> Context:
     """Fetch the content of every item that is only a reference, in order."""
     items = []
     for item in context.items:
@@ -51,6 +53,7 @@ async def resolve(context: Context, resolver: ReferenceResolver | None, ctx: Wor
                 code="INVALID_PROVIDER_OUTPUT",
                 blame=f"The resolver gave unusable content for item {item.id!r}. ",
             )
+            check_resolved_size(item, policy)
         items.append(item)
     return Context(items=tuple(items))
 

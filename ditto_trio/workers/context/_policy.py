@@ -53,11 +53,20 @@ def check_size(item: ContextItem, policy: Policy) -> None:
     parts = item.content if isinstance(item.content, list) else ()
     if item.source or any(isinstance(part, dict) and part.get("type") == "reference" for part in parts):
         return
+    _refuse_large(item, policy, "Split it, give it a source, or raise the limit.")
+
+
+def check_resolved_size(item: ContextItem, policy: Policy) -> None:
+    """Refuse large content that a resolver gave. Its source does not excuse it, as it is now inline."""
+    _refuse_large(item, policy, "Leave the reference unresolved, resolve it to less, or raise the limit.")
+
+
+def _refuse_large(item: ContextItem, policy: Policy, advice: str) -> None:
     size = len(dump_json(item.content))
     if size > policy.max_inline_bytes:
         raise ContextError(
             f"Item {item.id!r} holds {size} bytes, and the policy's max_inline_bytes is "
-            f"{policy.max_inline_bytes}. Split it, give it a source, or raise the limit.",
+            f"{policy.max_inline_bytes}. {advice}",
             code="INLINE_LIMIT_EXCEEDED",
         )
 

@@ -77,8 +77,11 @@ def create_context_worker(
             raise ContextError("LOAD needs sources, a scope or both, and expected_version needs a scope.")
 
         async def build(stored: Context) -> Context:
-            context = stored if input.sources is None else _edit.load(input.sources, policy_of(ctx))
-            return await _edit.resolve(context, resolver, ctx) if input.resolve_references else context
+            limits = policy_of(ctx)
+            context = stored if input.sources is None else _edit.load(input.sources, limits)
+            return (
+                await _edit.resolve(context, resolver, limits, ctx) if input.resolve_references else context
+            )
 
         if input.scope is None:
             return await build(_EMPTY)

@@ -1,11 +1,19 @@
 """What the MEMORY nodes take and give, and the ports behind them."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from ditto_trio._support.contract import Contract
-from ditto_trio.contracts import ABSENT, DittoError, JsonObject, JsonValue, NodeResult, NodeType
+from ditto_trio.contracts import (
+    ABSENT,
+    ContractError,
+    DittoError,
+    JsonObject,
+    JsonValue,
+    NodeResult,
+    NodeType,
+)
 
 if TYPE_CHECKING:
     from ditto_trio.runtime import WorkerContext
@@ -52,6 +60,12 @@ class MemoryUpdateEntry(Contract):
     id: str
     content: JsonValue = ABSENT
     metadata: JsonObject | None = None
+    # Named so that it is refused even where unknown keys are ignored, or the change would seem to be made.
+    key: InitVar[object] = ABSENT
+
+    def __post_init__(self, key: object) -> None:
+        if key is not ABSENT:
+            raise ContractError("key: unknown field in an update. A memory's key cannot be changed.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

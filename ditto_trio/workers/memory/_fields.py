@@ -45,7 +45,7 @@ class Filter:
         self._tests: list[tuple[bool, str]] = []
         self.parameters: list[bytes] = []
         for field, wanted in to_json(filter or {}).items():
-            name = _field_name(field, "filter")
+            name = _text(field if _is_field(field) else f"metadata.{field}")
             operations = wanted if isinstance(wanted, dict) and wanted else {"eq": wanted}
             for operator, operand in operations.items():
                 self._add(f"filter[{field!r}]", name, operator, operand)
@@ -107,7 +107,7 @@ class Pages:
             self._descending.append(order.direction == "desc")
             if order.field == "created":
                 break
-            self._names.append(_field_name(order.field, "orderBy"))
+            self._names.append(_order_name(order.field))
         self._columns = [*(f"sort{index}" for index in range(len(self._names))), "seq"]
         self._query = digest([filter or {}, [name.hex() for name in self._names], self._descending])[:16]
 
@@ -156,10 +156,16 @@ def placeholders(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
 
 
-def _field_name(field: str, where: str) -> bytes:
-    if field != "key" and not field.startswith("metadata."):
-        others = "'key' or 'created'" if where == "orderBy" else "'key'"
-        raise ContractError(f"{where}: {field!r} is not a field. Use {'metadata.' + field!r}, or {others}.")
+def _is_field(name: str) -> bool:
+    return name == "key" or name.startswith("metadata.")
+
+
+def _order_name(field: str) -> bytes:
+    # No bare names here: a guess such as "createdAt" would sort by nothing, and nobody would notice.
+    if not _is_field(field):
+        raise ContractError(
+            f"orderBy: {field!r} is not a field. Use {'metadata.' + field!r}, or 'key' or 'created'."
+        )
     return _text(field)
 
 

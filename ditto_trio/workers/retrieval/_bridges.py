@@ -19,6 +19,7 @@ from ._contracts import (
     SearchOutput,
     SearchProvider,
     bad_output,
+    checked,
 )
 from ._providers import answer
 
@@ -79,7 +80,8 @@ def create_memory_bridge(
 ) -> memory.MemorySearchProvider:
     """Give a function for `create_memory_worker(search=...)` that asks RETRIEVAL.SEARCH.
 
-    Every candidate must have the id of its memory. Its source's `ref` becomes the memory's key.
+    Every candidate must have the id of its memory. Its source's `ref` becomes the memory's key. The
+    TypeScript runtime's candidates, whose `content` is the whole memory and whose `ref` is its id, work too.
     """
     where = _as_target(target)
 
@@ -99,11 +101,23 @@ def create_memory_bridge(
 
 
 def _memory_result(candidate: Candidate) -> memory.MemorySearchResult:
+    ref = candidate.source.ref if candidate.source else None
+    if _holds_whole_memory(candidate, ref):
+        item = checked(memory.MemoryItem, candidate.content, ignore_unknown=True)
+        return memory.MemorySearchResult(memory=item, score=candidate.score, metadata=candidate.metadata)
     if not candidate.id:
         raise bad_output("a candidate without an id, which cannot stand for a memory")
-    key = candidate.source.ref if candidate.source else None
-    item = memory.MemoryItem(id=candidate.id, key=key, content=candidate.content, metadata=candidate.metadata)
-    return memory.MemorySearchResult(memory=item, score=candidate.score)
+    item = memory.MemoryItem(id=candidate.id, key=ref, content=candidate.content, metadata=candidate.metadata)
+    return memory.MemorySearchResult(memory=item, score=candidate.score, metadata=candidate.match_metadata)
+
+
+def _holds_whole_memory(candidate: Candidate, ref: str | None) -> bool:
+    content = candidate.content
+    if not (isinstance(content, dict) and "content" in content and isinstance(content.get("id"), str)):
+        return False
+    if candidate.source is not None:
+        return ref == content["id"] and candidate.id in (None, ref)
+    return candidate.id == content["id"] and content.keys() <= {"id", "key", "content", "metadata"}
 
 
 def create_memory_provider(
@@ -136,6 +150,7 @@ def create_memory_provider(
                 score=result.score,
                 source=CandidateSource(target=input.target.name, ref=result.memory.key),
                 metadata=result.memory.metadata,
+                match_metadata=result.metadata,
             )
             for result in await search(request)
         )

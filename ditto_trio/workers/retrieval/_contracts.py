@@ -1,7 +1,7 @@
 """What RETRIEVAL.SEARCH takes and gives, and the port behind it."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 from ditto_trio._support.contract import Contract
@@ -69,13 +69,17 @@ class CandidateSource(Contract):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Candidate(Contract):
-    """One thing that a search found. Scores compare only within one search."""
+    """One thing that a search found. Scores compare only within one search.
+
+    `metadata` describes the thing, and `match_metadata` how this search matched it.
+    """
 
     content: JsonValue
     id: str | None = None
     score: float | None = None
     source: CandidateSource | None = None
     metadata: JsonObject | None = None
+    match_metadata: JsonObject | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,7 +93,7 @@ class SearchOutput(Contract):
 
 
 SearchProvider: TypeAlias = Callable[[SearchInput, WorkerContext], Awaitable[SearchOutput]]
-"""An async function that searches. It echoes its input's target and strategy, and keeps within the limit."""
+"""An async function that searches. It echoes its input's target, and keeps within the limit."""
 
 SEARCH = NodeType(
     "RETRIEVAL.SEARCH", SearchInput, NodeResult[SearchOutput], idempotent=True, decodes_input=True
@@ -100,17 +104,17 @@ SEARCH = NodeType(
 async def ask_provider(provider: SearchProvider, input: SearchInput, ctx: WorkerContext) -> SearchOutput:
     """Run a provider on its own copy of `input`, and hold it to the port's rules."""
     output = checked(SearchOutput, await provider(from_json(SearchInput, input), ctx))
-    if output.target != input.target or output.strategy != input.strategy:
+    if output.target != input.target or output.strategy not in (None, input.strategy):
         raise bad_output("another target or strategy than it was asked for")
     if len(output.candidates) > (input.limit or MAX_LIMIT):
         raise bad_output(f"more than the {input.limit} candidates asked for")
-    return output
+    return replace(output, strategy=input.strategy)
 
 
-def checked(type: type[T], output: object) -> T:
+def checked(type: type[T], output: object, *, ignore_unknown: bool = False) -> T:
     """Give a copy of what a backend returned, if it has the right shape."""
     try:
-        return from_json(type, output)
+        return from_json(type, output, ignore_unknown=ignore_unknown)
     except ContractError as error:
         raise bad_output(f"an output of the wrong shape ({error})") from None
 

@@ -10,7 +10,7 @@ from ditto_trio._support.canonical import digest
 from ditto_trio._support.embedding import check_vectors
 from ditto_trio._support.fusion import reciprocal_rank_fusion
 from ditto_trio._support.rules import whole
-from ditto_trio.contracts import ConfigError, ContractError, Embedder
+from ditto_trio.contracts import ConfigError, ContractError, Embedder, JsonObject
 from ditto_trio.runtime import WorkerContext
 
 from ._contracts import (
@@ -83,7 +83,8 @@ def create_hybrid_provider(
 
     async def provide(input: SearchInput, ctx: WorkerContext) -> SearchOutput:
         config = ctx.services.config.retrieval.hybrid
-        rankings = await _ask_all(branches, _widened(input, candidate_limit or config.candidate_limit), ctx)
+        outputs = await _ask_all(branches, _widened(input, candidate_limit or config.candidate_limit), ctx)
+        rankings = [output.candidates for output in outputs.values()]
         keys = [[_identity(candidate) for candidate in ranking] for ranking in rankings]
         first: dict[tuple[str, str], Candidate] = {}
         for ranked_keys, ranking in zip(keys, rankings, strict=True):
@@ -92,7 +93,9 @@ def create_hybrid_provider(
         fused = reciprocal_rank_fusion(
             keys, k=rrf_k or config.rrf_k, weights=[weights.get(name, 1) for name in branches]
         )
-        return answer(input, (replace(first[key], score=score) for key, score in fused[: input.limit]))
+        best = (replace(first[key], score=score) for key, score in fused[: input.limit])
+        metadata = {name: output.metadata for name, output in outputs.items() if output.metadata is not None}
+        return answer(input, best, metadata or None)
 
     return provide
 
@@ -113,20 +116,27 @@ def create_rerank_provider(
     async def provide(input: SearchInput, ctx: WorkerContext) -> SearchOutput:
         text = _text(input)
         wide = _widened(input, candidate_limit or ctx.services.config.retrieval.rerank.candidate_limit)
-        found = (await ask_provider(provider, wide, ctx)).candidates
+        first = await ask_provider(provider, wide, ctx)
+        found = first.candidates
         output = await rerank(text, found) if found else []
         try:
             scored = [replace(each, score=float(score)) for each, score in zip(found, output, strict=True)]
         except (TypeError, ValueError):
             raise bad_output("something other than one rerank score for each candidate") from None
         scored = checked(list[Candidate], scored)  # before trimming, which could hide a NaN
-        return answer(input, sorted(scored, key=lambda each: -(each.score or 0))[: input.limit])
+        return answer(
+            input, sorted(scored, key=lambda each: -(each.score or 0))[: input.limit], first.metadata
+        )
 
     return provide
 
 
-def answer(input: SearchInput, candidates: Iterable[Candidate]) -> SearchOutput:
-    return SearchOutput(candidates=tuple(candidates), target=input.target, strategy=input.strategy)
+def answer(
+    input: SearchInput, candidates: Iterable[Candidate], metadata: JsonObject | None = None
+) -> SearchOutput:
+    return SearchOutput(
+        candidates=tuple(candidates), target=input.target, strategy=input.strategy, metadata=metadata
+    )
 
 
 def _text(input: SearchInput) -> str:
@@ -146,7 +156,7 @@ def _identity(candidate: Candidate) -> tuple[str, str]:
 
 async def _ask_all(
     providers: Mapping[str, SearchProvider], input: SearchInput, ctx: WorkerContext
-) -> list[Sequence[Candidate]]:
+) -> dict[str, SearchOutput]:
     outputs: dict[str, SearchOutput] = {}
     errors: list[Exception] = []
 
@@ -162,4 +172,4 @@ async def _ask_all(
             group.start_soon(ask, name)
     if errors:
         raise errors[0]
-    return [outputs[name].candidates for name in providers]
+    return {name: outputs[name] for name in providers}

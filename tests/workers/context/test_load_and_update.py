@@ -132,7 +132,7 @@ async def test_references_are_resolved_in_order_and_keep_id_and_source():
 
     async def resolver(reference, ctx):
         asked.append(reference.uri)
-        return "x" * 100_000
+        return "x" * 60_000
 
     sources = [Reference(uri="urn:goal"), hello, Reference(uri="urn:b")]
     await call(LOAD, LoadInput(sources=sources), resolver=resolver)
@@ -140,7 +140,15 @@ async def test_references_are_resolved_in_order_and_keep_id_and_source():
     loaded = await call(LOAD, LoadInput(sources=sources, resolve_references=True), resolver=resolver)
     assert asked == ["urn:goal", "urn:b"]
     first = loaded.items[0]
-    assert (first.id, first.source, len(first.content)) == (GOAL, sources[0], 100_000)
+    assert (first.id, first.source, len(first.content)) == (GOAL, sources[0], 60_000)
+
+
+async def test_what_a_resolver_gives_is_held_to_the_inline_limit():
+    async def resolver(reference, ctx):
+        return [{"type": "reference", "reference": {"uri": "urn:more"}}, "x" * 70_000]
+
+    with refused("INLINE_LIMIT_EXCEEDED", "unresolved"):
+        await call(LOAD, {"sources": [{"uri": "urn:x"}], "resolveReferences": True}, resolver=resolver)
 
 
 async def test_resolving_needs_a_resolver_that_gives_json():

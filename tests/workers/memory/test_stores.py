@@ -138,7 +138,7 @@ async def test_bad_requests_say_what_to_do(place):
         await write(store, 1, 2)
         cursor = (await store.query(memory.QueryInput(limit=1))).next_cursor
         for fields, advice in [
-            ({"filter": {"topic": "x"}}, "Use 'metadata.topic'"),
+            ({"order_by": [memory.OrderBy(field="topic")]}, "Use 'metadata.topic'"),
             ({"filter": {"key": {"like": "x"}}}, "'like' is not an operator"),
             ({"filter": {"key": ["x"]}}, "use {'in'"),
             ({"filter": {"key": {}}}, "needs a string"),
@@ -270,3 +270,20 @@ async def test_bad_embedding_writes_nothing(output):
 def test_embedder_and_its_name_come_together(options):
     with pytest.raises(ConfigError, match="together"):
         store_at(":memory:", **options)
+
+
+async def test_a_bare_name_in_a_filter_is_a_name_in_the_metadata(place):
+    async with store_at(place) as store:
+        await write(store, "red book", key="a", metadata={"kind": "returned", "key": "b", "due": 3})
+        await write(store, "blue book", key="b", metadata={"kind": "shelved"})
+        assert await contents(store, filter={"kind": "returned", "due": {"lt": 5}}) == ["red book"]
+        assert await contents(store, filter={"key": "b"}) == ["blue book"]
+        assert await search(store, "book", filter={"kind": "shelved"}) == ["blue book"]
+
+
+async def test_the_two_databases_stem_some_words_differently(place):
+    async with store_at(place) as store:
+        await write(store, "running", "dying", "generous", "news")
+        found = [await search(store, word) for word in ("runs", "die", "general", "new")]
+    in_sqlite, in_postgres = [["running"], [], ["generous"], ["news"]], [["running"], ["dying"], [], []]
+    assert found == (in_postgres if place.startswith("postgresql:") else in_sqlite)

@@ -1,6 +1,6 @@
 import pytest
 
-from ditto_trio.contracts import DittoError, Message, Reference
+from ditto_trio.contracts import DittoError, Message, Reference, to_json
 from ditto_trio.runtime import Runtime
 from ditto_trio.workers import context, memory, retrieval
 from ditto_trio.workers.retrieval import Candidate, CandidateSource, RetrievalTarget, TargetProviders
@@ -95,3 +95,38 @@ async def test_a_candidate_without_an_id_is_no_memory(tmp_path):
     async with Runtime(workers=[corpus([Candidate(content="x")], []), worker]) as runtime:
         result = await runtime.invoke(memory.SEARCH, {"query": "cats"})
     assert result.error.code == "RETRIEVAL_INVALID_BACKEND_OUTPUT"
+
+
+async def through_the_bridge(searcher):
+    bridge = retrieval.create_memory_bridge(target="docs")
+    worker = memory.create_memory_worker(store=memory.SqliteMemoryStore(":memory:"), search=bridge)
+    async with Runtime(workers=[searcher, worker]) as runtime:
+        return (await runtime.invoke(memory.SEARCH, {"query": "cats"})).unwrap()
+
+
+HIT = memory.MemorySearchResult(
+    memory=memory.MemoryItem(id="m1", key="pet", content="likes cats", metadata={"user": "ann"}),
+    score=0.5,
+    metadata={"matched": "cats"},
+)
+
+
+@pytest.mark.parametrize("source", [CandidateSource(target="docs", ref="m1"), None])
+async def test_a_candidate_that_holds_the_whole_memory_gives_that_memory(source):
+    whole = Candidate(id="m1", content=to_json(HIT.memory), score=0.5, source=source, metadata=HIT.metadata)
+    assert await through_the_bridge(corpus([whole], [])) == (HIT,)
+
+
+async def test_a_hit_keeps_its_metadata_and_content_that_only_looks_like_a_memory():
+    lookalike = memory.MemorySearchResult(
+        memory=memory.MemoryItem(id="m2", content={"id": "m2", "content": 1})
+    )
+
+    async def search(input):
+        return [HIT, lookalike]
+
+    entry = TargetProviders(default_strategy="a", providers={"a": retrieval.create_memory_provider(search)})
+    assert await through_the_bridge(retrieval.create_retrieval_worker(targets={"docs": entry})) == (
+        HIT,
+        lookalike,
+    )

@@ -181,3 +181,17 @@ async def test_reranking_chooses_from_a_wider_pool():
     assert [(each.id, each.score) for each in result.unwrap().candidates] == [("c", 5), ("a", 0)]
     for scores in ([1, 2], [3, 2, float("nan")], None):
         assert (await search(scoring(scores), limit=1)).error.code == "RETRIEVAL_INVALID_BACKEND_OUTPUT"
+
+
+async def test_a_provider_need_not_echo_the_strategy_and_its_metadata_survives_combining():
+    async def quiet(input, ctx):
+        return SearchOutput(candidates=(Candidate(content="a"),), target=input.target, metadata={"shard": 2})
+
+    async def rerank(text, candidates):
+        return [1]
+
+    assert (await search(quiet, strategy="main")).unwrap().strategy == "main"
+    reranked = await search(retrieval.create_rerank_provider(quiet, rerank=rerank))
+    assert reranked.unwrap().metadata == {"shard": 2}
+    fused = await search(retrieval.create_hybrid_provider({"quiet": quiet, "words": finding("b")}))
+    assert fused.unwrap().metadata == {"quiet": {"shard": 2}}
