@@ -50,6 +50,7 @@ class SavedStep(Contract):
     status: StepStatus
     worker: WorkerAddress | None = None
     attempts: int
+    unknown_attempts: int | None = None
     usage: Usage | None = None
     started_at: float | None = None
     ended_at: float | None = None
@@ -235,6 +236,7 @@ def _save_graph(
 def _save_step(step: StepRecord, payloads: bool) -> SavedStep:
     return SavedStep(
         **_fields(step, _STEP_FIELDS),
+        unknown_attempts=step.unknown_attempts or None,
         error=_save_error(step.error, payloads),
         input=payload_json(step.input) if payloads else None,
         output=payload_json(step.output) if payloads else None,
@@ -246,5 +248,6 @@ def _load_step(step: SavedStep, graph: SavedGraph) -> StepRecord:
         **_fields(step, (*_STEP_FIELDS, "input", "output")),
         graph_id=graph.graph_id,
         run_id=graph.run_id,
+        unknown_attempts=step.unknown_attempts or 0,
         error=_load_error(step.error),
     )

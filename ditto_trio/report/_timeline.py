@@ -69,6 +69,7 @@ def _describe(record: RunRecord, payloads: bool) -> dict[str, Any]:
             "worker": row.worker,
             "address": to_json(part.worker),
             "attempts": part.attempts,
+            "unknownAttempts": part.unknown_attempts or None,
             "usage": to_json(part.usage),
             "error": error_of(part.error),
             "input": _payload(part.input) if payloads else None,

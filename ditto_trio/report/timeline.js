@@ -49,6 +49,7 @@ function note(row) {
   if (row.error) parts.push(errorName(row.error));
   if (row.status === "drained") parts.push(`+${duration(row.end - row.stop)}`);
   if (row.attempts > 1) parts.push(`${row.attempts} attempts`);
+  if (row.unknownAttempts) parts.push(`${row.unknownAttempts} unknown`);
   if (row.status === "succeeded" && row.start === undefined) parts.push("from a checkpoint");
   if (row.status === "not_started") {
     const unmet = row.needs.map((n) => rows[n]).find((need) => !/succeeded|drained|skipped/.test(need.status));
@@ -94,6 +95,7 @@ function drawHeader() {
   if (run.error) say("Error", errorName(run.error) + (run.error.message ? `: ${run.error.message.slice(0, 200)}` : ""));
   say("Failed", ...links(failures.last));
   say("Failed earlier", ...links(failures.earlier));
+  say("An earlier attempt may have run", ...links(steps.filter((step) => step.unknownAttempts)));
   const endings = { unknown: "May have run", drained: "Drained", cancelled: "Cancelled" };
   for (const status of Object.keys(SIGNS)) {
     const found = steps.filter((step) => step.status === status).sort((a, b) => endOf(a) - endOf(b));
@@ -229,6 +231,7 @@ function drawDetails(row) {
     "Told to stop": row.stop !== undefined && duration(row.stop),
     "Ran on for": /drained|cancelled/.test(row.status) && row.stop < row.end && duration(row.end - row.stop),
     Attempts: row.attempts,
+    "May still run": row.unknownAttempts && count(row.unknownAttempts, "earlier attempt"),
     Worker: address && `${address.workerId} (${address.workerType})`,
     Host: address?.hostId,
     Process: address?.processId,

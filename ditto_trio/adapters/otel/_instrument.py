@@ -135,6 +135,8 @@ class OtelInstrument:
 
 def _describe(span: Span, step: StepRecord, served: bool) -> None:
     span.set_attributes({"ditto.step.status": step.status, "ditto.step.attempts": step.attempts})
+    if step.unknown_attempts:
+        span.set_attribute("ditto.step.unknown_attempts", step.unknown_attempts)
     if step.worker is not None:
         span.set_attributes(
             {"ditto.worker.id": step.worker.worker_id, "ditto.worker.host": step.worker.host_id}

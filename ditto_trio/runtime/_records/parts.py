@@ -19,9 +19,10 @@ class StepRecord:
     """One step of one graph run. Times are seconds since the epoch.
 
     `"running"` is seen only while the call is in progress, and `"paused"` only in durable runs. `worker` is
-    that of the last attempt, and `attempts` counts those that reached a handler or may have. `usage` is the
-    `Usage` that its output carries, as those of model calls do. `label` is what its graph calls it for
-    people, where the id says little.
+    that of the last attempt, and `attempts` counts those that reached a handler or may have.
+    `unknown_attempts` counts the earlier ones whose outcome is unknown: they may still be running, even if
+    the step then succeeded. `usage` is the `Usage` that its output carries, as those of model calls do.
+    `label` is what its graph calls it for people, where the id says little.
     """
 
     id: str
@@ -36,6 +37,7 @@ class StepRecord:
     error: BaseException | None = None
     worker: WorkerAddress | None = None
     attempts: int = 0
+    unknown_attempts: int = 0
     usage: Usage | None = None
     started_at: float | None = None
     ended_at: float | None = None

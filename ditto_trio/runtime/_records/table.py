@@ -51,9 +51,15 @@ def _cells(row: SummaryRow, began: float) -> dict[str, str]:
             "node": part.node,
             "status": str(row.status).replace("_", " "),
             "worker": row.worker or "",
-            "attempts": str(part.attempts) if part.attempts > 1 else "",
+            "attempts": _attempts(part),
         }
     return cells
+
+
+def _attempts(step: StepRecord) -> str:
+    if step.unknown_attempts:
+        return f"{step.attempts} ({step.unknown_attempts} unknown)"
+    return str(step.attempts) if step.attempts > 1 else ""
 
 
 def _duration(seconds: float) -> str:
