@@ -14,14 +14,16 @@ from itertools import islice
 from typing import Any
 
 from ditto_trio._support.contract import Contract, wire_name
+from ditto_trio._support.messages import content_of, is_media
 from ditto_trio._support.text import well_formed
-from ditto_trio.contracts import ContractError, JsonValue, to_json
+from ditto_trio.contracts import ContractError, JsonValue, Media, to_json
 
 MAX_RESULT_CHARS = 200_000
 """How many characters of one result a model is sent."""
 
 _MAX_DEPTH = 150  # pydantic reads JSON to a depth of 200
 _MAX_INTEGER_BITS = 14_000  # Python writes integers of up to 4,300 digits
+_MAX_MEDIA_BYTES = 10 * 1024 * 1024
 _BYTES_SHOWN = 32
 
 
@@ -30,17 +32,65 @@ def is_parts(content: JsonValue) -> bool:
     return isinstance(content, list) and all(isinstance(item, dict) and "type" in item for item in content)
 
 
+def as_parts(content: JsonValue) -> list[JsonValue]:
+    """Give any content as a list of a message's parts."""
+    if content is None:
+        return []
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content if is_parts(content) else [{"type": "json", "data": content}]
+
+
 def render(content: object, structured: object, max_chars: int | None) -> tuple[JsonValue, JsonValue]:
-    """Give a result's two values in JSON form. If they pass `max_chars`, give their start as text instead."""
+    """Give a result's two values in JSON form, with any `Media` in them as parts of the content.
+
+    If they pass `max_chars`, which media do not count towards, give their start as text instead.
+    """
     walk = _Walk(math.inf if max_chars is None else max_chars)
-    content, structured = (None if value is None else walk.value(value) for value in (content, structured))
+    content = walk.content(content)
+    structured = None if structured is None else walk.value(structured)
+    if walk.met_media:
+        content = content_of(content) or content
+        if (parts := content_of(structured)) is not None:
+            content, structured = as_parts(content) + parts, None
     if max_chars is None:
         return content, structured
-    text = "\n".join(_texts(content) + _texts(structured))
+    media = [part for part in content if _holds_media(part)] if is_parts(content) else []
+    words = [part for part in content if not _holds_media(part)] if media else content
+    text = "\n".join(_texts(words) + _texts(structured))
     if walk.left >= 0 and len(text) <= max_chars:
         return content, structured
     note = f"\n[The result is cut here, because it is longer than {max_chars} characters. Ask for less.]"
-    return text[: max(0, max_chars - len(note))] + note, None
+    text = text[: max(0, max_chars - len(note))] + note
+    return ([*as_parts(text), *media] if media else text), None
+
+
+def with_media(part: JsonValue) -> JsonValue:
+    """Give an MCP server's image, sound or file as the part of a `Media`, and any other part as it is."""
+    if (blob := _mcp_blob(part)) is None:
+        return part
+    media_type, data = blob
+    try:
+        return to_json(Media.from_part({"type": "media", "mediaType": media_type, "data": data}))
+    except ContractError:
+        return {"type": "text", "text": "[media that could not be read]"}
+
+
+def _mcp_blob(part: Any) -> tuple[object, str] | None:
+    block = part.get("data") if isinstance(part, dict) and part.get("type") == "json" else None
+    if not isinstance(block, dict):
+        return None
+    if block.get("type") in ("image", "audio") and "mimeType" in block:
+        media_type, data = block["mimeType"], block.get("data")
+    elif block.get("type") == "resource" and isinstance(resource := block.get("resource"), dict):
+        media_type, data = resource.get("mimeType", "application/octet-stream"), resource.get("blob")
+    else:
+        return None
+    return (media_type, data) if isinstance(data, str) else None
+
+
+def _holds_media(part: object) -> bool:
+    return is_media(part) or _mcp_blob(part) is not None
 
 
 def _texts(value: JsonValue) -> list[str]:
@@ -58,7 +108,27 @@ class _Walk:
 
     def __init__(self, max_chars: float) -> None:
         self.left = max_chars
+        self.met_media = False
+        self._media_left = math.inf if max_chars == math.inf else _MAX_MEDIA_BYTES
         self._inside: set[int] = set()
+
+    def content(self, content: object) -> JsonValue:
+        """Read a result's content. Only here is plain data that looks like media taken for media."""
+        if not isinstance(content, list) or not any(map(_holds_media, content)):
+            return None if content is None else self.value(content)
+        parts = [self._media(part) if _holds_media(part) else self.value(part) for part in content]
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+    def _media(self, part: Any) -> JsonValue:
+        blob = _mcp_blob(part)
+        size = len(blob[1] if blob else part.get("data", "")) * 3 // 4
+        if size > self._media_left:
+            return (
+                f"[media of {size} bytes, left out because a result may hold {_MAX_MEDIA_BYTES} bytes of it]"
+            )
+        self._media_left -= size
+        self.met_media = self.met_media or isinstance(part, Media)
+        return part
 
     def value(self, value: Any) -> JsonValue:
         if type(value) is str:
@@ -81,6 +151,8 @@ class _Walk:
 
     def _other(self, value: Any) -> JsonValue:
         kind = type(value)
+        if isinstance(value, Media):
+            return self._media(value)
         if isinstance(value, Mapping):
             return self._object(value.items())
         if isinstance(value, list | tuple | deque | range | MappingView):
@@ -101,6 +173,8 @@ class _Walk:
             return self._object(
                 (field.name, getattr(value, field.name)) for field in dataclasses.fields(kind)
             )
+        if hasattr(kind, "model_fields") and content_of(value) is not None:  # its JSON would hide the media
+            return self._object((name, getattr(value, name)) for name in value.model_dump(by_alias=False))
         return self.value(_simpler(value))
 
     def _text(self, text: str) -> str:
@@ -143,7 +217,7 @@ def _is_pydantic(kind: type) -> bool:
 
 def _simpler(value: Any) -> object:
     """Give the JSON form of a value, or else its fields, or else its text."""
-    kind = type(value)
+    kind: Any = type(value)
     try:
         return to_json(value)
     except (ContractError, TypeError):

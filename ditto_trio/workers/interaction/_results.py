@@ -27,7 +27,7 @@ from ._contracts import (
     OutputReceipt,
     ToolResult,
 )
-from ._rendering import MAX_RESULT_CHARS, is_parts, render
+from ._rendering import MAX_RESULT_CHARS, as_parts, is_parts, render, with_media
 
 _MESSAGE_LIMIT = 512
 
@@ -56,7 +56,7 @@ def stamp(result: ToolResult, call: ToolCall, source: str, max_chars: int | None
     try:
         if not isinstance(result, ToolResult):
             raise ContractError(f"It must be a ToolResult, not {type(result).__name__}.")
-        content, structured = render(result.content, result.structured_content, max_chars)
+        content, structured = _rendered(result, max_chars, drop_repeat=False)
         if content is not None or structured is not None:
             result = replace(result, content=content, structured_content=structured)
         if result.metadata is not None:
@@ -81,7 +81,7 @@ def observation_of(result: ExternalResult, *, max_chars: int | None = MAX_RESULT
     Content past `max_chars` is cut, and the message says so.
     """
     result = _checked(result)
-    content, structured = render(result.content, result.structured_content, max_chars)
+    content, structured = _rendered(result, max_chars, drop_repeat=True)
     parts: list[JsonValue] = []
     if result.error and result.status != "success":
         parts.append(
@@ -90,8 +90,8 @@ def observation_of(result: ExternalResult, *, max_chars: int | None = MAX_RESULT
     if (edit := (result.metadata or {}).get("editedArguments")) is not None:
         told = f"The approver changed the arguments to {json.dumps(edit, ensure_ascii=False)}."
         parts.append({"type": "text", "text": told})
-    parts += _as_parts(content)
-    if result.null_field() or (structured is not None and not _says_the_same(content, structured)):
+    parts += map(with_media, as_parts(content))
+    if result.null_field() or structured is not None:
         parts.append({"type": "json", "data": structured})
     parts += [{"type": "reference", "reference": to_json(each)} for each in result.references or ()]
     lone_text = len(parts) == 1 and parts[0]["type"] == "text" and isinstance(parts[0].get("text"), str)
@@ -122,12 +122,15 @@ async def deliver(sink: OutputSink, input: OutputInput, ctx: WorkerContext) -> O
         raise InteractionError(message) from None
 
 
-def _as_parts(content: JsonValue) -> list[JsonValue]:
-    if content is None:
-        return []
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return content if is_parts(content) else [{"type": "json", "data": content}]
+def _rendered(
+    result: ToolResult | ExternalResult, max_chars: int | None, *, drop_repeat: bool
+) -> tuple[JsonValue, JsonValue]:
+    content, structured = result.content, result.structured_content
+    rendered = render(content, structured, max_chars)
+    was_cut = structured is not None and rendered[1] is None
+    if structured is not None and (was_cut or drop_repeat) and _says_the_same(content, structured):
+        return render(content, None, max_chars)
+    return rendered
 
 
 def _says_the_same(content: JsonValue, structured: JsonValue) -> bool:
@@ -135,10 +138,11 @@ def _says_the_same(content: JsonValue, structured: JsonValue) -> bool:
     if not is_parts(content):
         return False
     texts = [part.get("text") for part in content if part["type"] == "text"]
-    # The official SDK wraps a value that is no object as {"result": ...}, and gives each item a text.
-    value = (
-        structured["result"] if isinstance(structured, dict) and set(structured) == {"result"} else structured
+    # Servers wrap a value that is no object under one key, and may give each item of a list its own text.
+    wraps = (
+        isinstance(structured, dict) and len(structured) == 1 and structured.keys() <= {"result", "content"}
     )
+    value = next(iter(structured.values())) if wraps else structured
     readings = [[structured], [value], value] if isinstance(value, list) else [[structured], [value]]
     return bool(texts) and any(
         len(texts) == len(items) and all(map(_spells, texts, items)) for items in readings

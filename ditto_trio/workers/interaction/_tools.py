@@ -30,8 +30,8 @@ class RegisteredTool:
     name: str
     description: str | None = None
     input_schema: JsonObject
-    execute: Callable[[Any, WorkerContext], object]
-    validate: Callable[[Any], object] | None = None
+    execute: Callable[[Any, WorkerContext], object] = field(repr=False)  # it may hold a key
+    validate: Callable[[Any], object] | None = field(default=None, repr=False)
     effects: Collection[Effect] = ()
     requires_approval: bool = False
     idempotent: bool = False

@@ -1,4 +1,4 @@
-"""Checked by mypy and pyright, never run. Each must complain of the lines that end in "wrong", and no others."""
+"""Never run. mypy and pyright must complain of the lines that end in "wrong", and of no others."""
 
 from functools import partial
 from typing import Any, assert_type
