@@ -105,6 +105,3 @@ async def run_interruptibly(
     if errors:
         raise errors[0]
     return results[0]
-
-
-run_to_its_end = in_thread

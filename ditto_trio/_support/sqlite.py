@@ -11,8 +11,8 @@ import anyio
 
 from ditto_trio.contracts import ConfigError, DittoError
 
-from .interruptible import Gate, run_interruptibly, run_to_its_end
-from .waiting import run_despite_cancel
+from .interruptible import Gate, run_interruptibly
+from .waiting import in_thread, run_despite_cancel
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class Database:
             async with self._in_use:
                 connection, self._connection = self._connection, None
                 if connection is not None:
-                    await anyio.to_thread.run_sync(connection.close, limiter=self._threads)
+                    await in_thread(connection.close, self._threads)
 
         await run_despite_cancel(close)
 
@@ -129,7 +129,7 @@ class Database:
             gate.interrupt(connection.interrupt)
 
         if brief:
-            return await run_to_its_end(transact, self._threads)
+            return await in_thread(transact, self._threads)
         return await run_interruptibly(transact, interrupt, self._threads)
 
     def _connect(self) -> None:

@@ -12,6 +12,7 @@ from ._contracts import (
     StoredStep,
     UnknownOutcomeError,
 )
+from ._sql import Sql, SqlCheckpointStore
 from ._sqlite import SqliteCheckpointStore
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "RunPausedError",
     "RunState",
     "RunStatus",
+    "Sql",
+    "SqlCheckpointStore",
     "SqliteCheckpointStore",
     "StoredStep",
     "UnknownOutcomeError",

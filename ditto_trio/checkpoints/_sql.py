@@ -5,16 +5,19 @@ Every write begins by changing the run's row. That checks the claim, and makes o
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import TracebackType
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Literal, NoReturn, Protocol, Self, TypeVar
 
-from ditto_trio.contracts import ConfigError
+import anyio
+
+from ditto_trio._support.rules import whole
 
 from ._contracts import CheckpointError, CheckpointStore, RunInfo, RunStatus, check_run_id
 
 T = TypeVar("T")
 
-_LONGEST_PAGE = 10_000
+_PAGE = whole(1, 10_000)
 
 _INFO = """
     SELECT id,
@@ -30,6 +33,22 @@ _RENEW = "UPDATE ditto_runs SET lapses_at = {now} + ?, updated_at = {now} WHERE 
 _RELEASE = "UPDATE ditto_runs SET owner = NULL, status = coalesce(?, status) WHERE id = ? AND owner = ?"
 _INSERT = "INSERT INTO ditto_run_entries VALUES (?, ?, ?) ON CONFLICT (run_id, key) "
 _SET = _INSERT + "DO UPDATE SET value = excluded.value"
+# ";" follows ":", so each range holds the keys with one prefix, and is found through the index.
+_ADDED = """
+    SELECT key, value FROM ditto_run_entries WHERE run_id = ? AND key >= 'answer:' AND key < 'answer;'
+    UNION ALL
+    SELECT key, value FROM ditto_run_entries WHERE run_id = ? AND key >= 'message:' AND key < 'message;'"""
+
+
+class Sql(Protocol):
+    """Runs one statement of a transaction, and gives a cursor with `fetchall()` and `rowcount`.
+
+    `?` marks a parameter. `{now}` is the database's clock in seconds since the epoch, and `{key}` the type of
+    a text column that sorts by code point. `{for_update}` and `{skip_locked}` end a SELECT that locks rows.
+    """
+
+    def __call__(self, statement: str, /, *parameters: object) -> Any:
+        """Run the statement."""
 
 
 class Transactions(Protocol):
@@ -38,15 +57,21 @@ class Transactions(Protocol):
     async def open(self) -> None: ...
     async def close(self) -> None: ...
     async def read(self, body: Callable[[Any], T]) -> T: ...
-    async def write(self, body: Callable[[Any], T]) -> T: ...
+    async def write_briefly(self, body: Callable[[Any], T]) -> T: ...
 
 
 class SqlCheckpointStore(CheckpointStore, ABC):
+    """What the SQLite and the PostgreSQL store share. It can hold other tables beside the runs."""
+
+    dialect: ClassVar[Literal["sqlite", "postgres"]]
+
     def __init__(self, database: Transactions) -> None:
         self._database = database
+        self._created: set[tuple[str, int]] = set()
 
     async def __aenter__(self) -> Self:
         await self._database.open()
+        self._created.clear()
         return self
 
     async def __aexit__(
@@ -54,85 +79,126 @@ class SqlCheckpointStore(CheckpointStore, ABC):
     ) -> None:
         await self._database.close()
 
+    # Other tables in the same database
+
+    async def create_tables(self, name: str, migrations: Sequence[Sequence[str]]) -> None:
+        """Run those of `migrations`, each a list of statements, that the tables called `name` have not had.
+
+        Any number of processes may do so at once. Only the first call on an open store costs anything.
+        """
+        if (name, len(migrations)) not in self._created:
+            await self._migrate(name, migrations)
+            self._created.add((name, len(migrations)))
+
+    async def query(self, body: Callable[[Sql], T]) -> T:
+        """Call `body(sql)` in a thread, on one snapshot of the database."""
+        return await self._database.read(lambda db: body(partial(self._execute, db)))
+
+    async def transact(self, body: Callable[[Sql], T]) -> T:
+        """Call `body(sql)` in a thread, as one short transaction. After a conflict it may be called again."""
+        return await self._write(lambda db: body(partial(self._execute, db)))
+
+    async def listen(self, channel: str, hear: Callable[[str], None]) -> NoReturn:
+        """Give `hear` the notifications on `channel`, until cancelled. SQLite has none, so poll as well."""
+        while True:
+            await anyio.sleep_forever()
+
+    # The checkpoint store
+
     async def list_runs(self, *, after: str = "", limit: int = 100) -> Sequence[RunInfo]:
-        if type(limit) is not int or not 1 <= limit <= _LONGEST_PAGE:
-            raise ConfigError(f"limit= must be a whole number from 1 to {_LONGEST_PAGE}, not {limit!r}.")
-        statement = _INFO + " WHERE id > ? ORDER BY id LIMIT ?"
-        start = after and check_run_id(after)
-        return await self._database.read(lambda db: [*map(_info, self._sql(db, statement, start, limit))])
+        page = (after and check_run_id(after), _PAGE.check("limit=", limit))
+        return await self.query(
+            lambda sql: [*map(_info, sql(_INFO + " WHERE id > ? ORDER BY id LIMIT ?", *page))]
+        )
 
     async def delete(self, run_id: str) -> bool:
-        def delete(db: Any) -> bool:
-            statement = "DELETE FROM ditto_runs WHERE id = ? AND (owner IS NULL OR lapses_at <= {now})"
-            if self._sql(db, statement, run_id).rowcount:
+        def delete(sql: Sql) -> bool:
+            if sql(
+                "DELETE FROM ditto_runs WHERE id = ? AND (owner IS NULL OR lapses_at <= {now})", run_id
+            ).rowcount:
                 return True
-            if self._sql(db, "SELECT 1 FROM ditto_runs WHERE id = ?", run_id).fetchall():
+            if sql("SELECT 1 FROM ditto_runs WHERE id = ?", run_id).fetchall():
                 raise _in_use(run_id)
             return False
 
         check_run_id(run_id)
-        return await self._write(delete)
+        return await self.transact(delete)
 
     async def read(self, run_id: str) -> tuple[RunInfo, Mapping[str, str]]:
-        def read(db: Any) -> tuple[RunInfo, Mapping[str, str]]:
-            if not (rows := self._sql(db, _INFO + " WHERE id = ?", run_id).fetchall()):
+        def read(sql: Sql) -> tuple[RunInfo, Mapping[str, str]]:
+            if not (rows := sql(_INFO + " WHERE id = ?", run_id).fetchall()):
                 raise _not_found(run_id)
-            return _info(rows[0]), self._entries(db, run_id)
+            return _info(rows[0]), _entries(sql, run_id)
 
-        return await self._database.read(read)
+        return await self.query(read)
+
+    async def read_added(self, run_id: str) -> Mapping[str, str]:
+        """Give only a run's answers and messages, at a cost that does not grow with its steps."""
+        return await self.query(lambda sql: dict(sql(_ADDED, run_id, run_id).fetchall()))
 
     async def claim(self, run_id: str, owner: str, lease: float) -> Mapping[str, str]:
-        def claim(db: Any) -> Mapping[str, str]:
-            if not self._sql(db, _CLAIM, run_id, owner, lease).rowcount:
+        def claim(sql: Sql) -> Mapping[str, str]:
+            if not sql(_CLAIM, run_id, owner, lease).rowcount:
                 raise _in_use(run_id)
-            return self._entries(db, run_id)
+            return _entries(sql, run_id)
 
-        return await self._write(claim)
+        return await self.transact(claim)
 
     async def write(self, run_id: str, owner: str, lease: float, entries: Mapping[str, str | None]) -> None:
-        def write(db: Any) -> None:
-            if not self._sql(db, _RENEW, lease, run_id, owner).rowcount:
-                raise CheckpointError(
-                    f"Run {run_id!r} was taken over or deleted while this process stalled for longer than "
-                    "its lease. Move work that blocks the event loop to a thread, or raise lease=.",
-                    code="CLAIM_LOST",
-                )
-            for key, value in entries.items():
-                if value is None:
-                    self._sql(db, "DELETE FROM ditto_run_entries WHERE run_id = ? AND key = ?", run_id, key)
-                else:
-                    self._sql(db, _SET, run_id, key, value)
-
-        await self._write(write)
+        if not await self._renew_and_set(run_id, owner, lease, entries):
+            raise CheckpointError(
+                f"Run {run_id!r} was taken over or deleted while this process stalled for longer than "
+                "its lease. Move work that blocks the event loop to a thread, or raise lease=.",
+                code="CLAIM_LOST",
+            )
 
     async def release(self, run_id: str, owner: str, status: RunStatus | None) -> None:
-        await self._write(lambda db: self._sql(db, _RELEASE, status, run_id, owner).rowcount)
+        await self.transact(lambda sql: sql(_RELEASE, status, run_id, owner).rowcount)
 
     async def add(self, run_id: str, key: str, value: str) -> str:
-        def add(db: Any) -> str:
-            if not self._sql(db, "UPDATE ditto_runs SET updated_at = {now} WHERE id = ?", run_id).rowcount:
+        def add(sql: Sql) -> str:
+            if not sql("UPDATE ditto_runs SET updated_at = {now} WHERE id = ?", run_id).rowcount:
                 raise _not_found(run_id)
-            self._sql(db, _INSERT + "DO NOTHING", run_id, key, value)
-            statement = "SELECT value FROM ditto_run_entries WHERE run_id = ? AND key = ?"
-            return str(self._sql(db, statement, run_id, key).fetchall()[0][0])
+            sql(_INSERT + "DO NOTHING", run_id, key, value)
+            rows = sql("SELECT value FROM ditto_run_entries WHERE run_id = ? AND key = ?", run_id, key)
+            return str(rows.fetchall()[0][0])
 
-        return await self._write(add)
+        return await self.transact(add)
 
-    @abstractmethod
+    async def _renew_and_set(
+        self, run_id: str, owner: str, lease: float, entries: Mapping[str, str | None]
+    ) -> bool:
+        """Make a write, and say whether `owner` still had the claim."""
+
+        def write(sql: Sql) -> bool:
+            if not sql(_RENEW, lease, run_id, owner).rowcount:
+                return False
+            for key, value in entries.items():
+                if value is None:
+                    sql("DELETE FROM ditto_run_entries WHERE run_id = ? AND key = ?", run_id, key)
+                else:
+                    sql(_SET, run_id, key, value)
+            return True
+
+        return await self.transact(write)
+
     async def _write(self, body: Callable[[Any], T]) -> T:
-        """Run `body` as one transaction."""
+        return await self._database.write_briefly(body)
 
-    def _entries(self, db: Any, run_id: str) -> dict[str, str]:
-        return dict(
-            self._sql(db, "SELECT key, value FROM ditto_run_entries WHERE run_id = ?", run_id).fetchall()
-        )
-
-    def _sql(self, db: Any, statement: str, *parameters: object) -> Any:
+    def _execute(self, db: Any, statement: str, *parameters: object) -> Any:
         return db.execute(self._in_dialect(statement), parameters)
 
     @abstractmethod
+    async def _migrate(self, name: str, migrations: Sequence[Sequence[str]]) -> None:
+        """Bring a set of tables up to date, and note their version in `ditto_formats`."""
+
+    @abstractmethod
     def _in_dialect(self, statement: str) -> str:
-        """Spell the `?` marks, and `{now}`: the database's own clock, because machines' clocks differ."""
+        """Spell the marks that `Sql` describes."""
+
+
+def _entries(sql: Sql, run_id: str) -> dict[str, str]:
+    return dict(sql("SELECT key, value FROM ditto_run_entries WHERE run_id = ?", run_id).fetchall())
 
 
 def _info(row: tuple[Any, ...]) -> RunInfo:

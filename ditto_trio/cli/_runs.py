@@ -4,22 +4,22 @@ import argparse
 import datetime
 import json
 import os
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 import anyio
 
+from ditto_trio._support.terminal import table
 from ditto_trio.checkpoints import (
     Checkpoint,
     CheckpointError,
     CheckpointStore,
     RunInfo,
     RunState,
+    SqlCheckpointStore,
     SqliteCheckpointStore,
 )
 from ditto_trio.contracts import DittoError, JsonValue, to_json
-from ditto_trio.runtime._records.summary import printable
 
 Action: TypeAlias = Callable[[CheckpointStore, argparse.Namespace], Awaitable[None]]
 
@@ -52,17 +52,19 @@ def add_parser(subparsers: Any) -> None:
 
 
 async def _in_store(action: Action, arguments: argparse.Namespace) -> None:
-    async with _store_at(arguments.store) as store:
+    async with store_at(arguments.store) as store:
         await action(store, arguments)
 
 
-def _store_at(place: str) -> AbstractAsyncContextManager[CheckpointStore]:
+def store_at(place: str, *, create: bool = False) -> SqlCheckpointStore:
+    """Give the store that a command line names, not yet open. Only with `create` may a file be missing."""
     if place.startswith(("postgresql://", "postgres://")):
         from ditto_trio.adapters.postgres import PostgresCheckpointStore
 
         return PostgresCheckpointStore(place)
-    if not os.path.isfile(place):  # opening would create it, and a mistyped path would list no runs
-        shown = "of that name" if {"=", "@"} & set(place) else repr(place)  # a DSN may hold a password
+    like_a_dsn = "://" in place or bool({"=", "@"} & set(place))  # which may hold a password
+    if (like_a_dsn or not create) and not os.path.isfile(place):
+        shown = "of that name" if like_a_dsn else repr(place)
         raise DittoError(f"There is no file {shown}. Give a SQLite store's path, or a postgresql:// URL.")
     return SqliteCheckpointStore(place)
 
@@ -74,7 +76,7 @@ async def _list(store: CheckpointStore, arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(to_json(runs), indent=2))
     else:
-        _print_table(("RUN", "STATUS", "UPDATED"), [(r.id, r.status, _time(r.updated_at)) for r in runs])
+        print(table(("RUN", "STATUS", "UPDATED"), [(r.id, r.status, _time(r.updated_at)) for r in runs]))
 
 
 async def _show(store: CheckpointStore, arguments: argparse.Namespace) -> None:
@@ -122,19 +124,11 @@ def _print_run(state: RunState) -> None:
         graph = step.graph_id if step.round is None else f"{step.graph_id} (round {step.round})"
         status = "unknown (idempotent)" if step.status == "unknown" and step.idempotent else step.status
         rows.append((step.id, graph, step.step_id, step.node, status))
-    _print_table(("ID", "GRAPH", "STEP", "NODE", "STATUS"), rows)
+    print(table(("ID", "GRAPH", "STEP", "NODE", "STATUS"), rows))
     if state.questions:
         print()
         asked = [(q.id, q.step_id, json.dumps(q.content, ensure_ascii=False)) for q in state.questions]
-        _print_table(("QUESTION", "STEP", "CONTENT"), asked)
-
-
-def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    # A model may have written a cell, and a person approves what they see.
-    lines = [[printable(cell) for cell in row] for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+        print(table(("QUESTION", "STEP", "CONTENT"), asked))
 
 
 def _time(seconds: float) -> str:

@@ -28,6 +28,7 @@ async def check_checkpoint_store(open_store: OpenStore[CheckpointStore]) -> None
         _a_write_renews_the_claim,
         _a_release_sets_the_status_or_keeps_it,
         _the_first_value_that_is_added_stands,
+        _read_added_gives_the_answers_and_messages,
         _a_deleted_run_leaves_nothing,
         _runs_are_listed_in_pages_by_code_point,
         _a_cancelled_write_is_all_or_nothing,
@@ -151,6 +152,17 @@ async def _the_first_value_that_is_added_stands(store: CheckpointStore, replica:
     await store.write(run, "a", _LONG, {"k": "v"})
     await store.release(run, "a", None)
     expect("the values that six adds at once gave", seen, {(await _entries(replica, run)).get("answer")})
+
+
+async def _read_added_gives_the_answers_and_messages(
+    store: CheckpointStore, replica: CheckpointStore
+) -> None:
+    if hasattr(replica, "read_added"):  # a store need not have it
+        run, added = new_id(), {"answer:a": "1", "message:é": "2"}
+        await _make(store, run, {"step:a": "3", "answers": "4"})
+        for key, value in added.items():
+            await store.add(run, key, value)
+        expect("what was added", dict(await replica.read_added(run)), added)
 
 
 async def _a_deleted_run_leaves_nothing(store: CheckpointStore, replica: CheckpointStore) -> None:

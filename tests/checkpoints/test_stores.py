@@ -8,11 +8,14 @@ import anyio
 import pytest
 
 from ditto_trio import ConfigError
-from ditto_trio.adapters.postgres import PostgresCheckpointStore
+from ditto_trio.adapters.postgres import PostgresCheckpointStore, PostgresMemoryStore
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, SqliteCheckpointStore
-from ditto_trio.testing import check_checkpoint_store
+from ditto_trio.testing import check_checkpoint_store, check_memory_store
 from tests.support.durable import QuickStore, steps
 from tests.support.lab import asyncio_only
+from tests.support.postgres import pgbouncer_dsn
+
+__all__ = ["pgbouncer_dsn"]
 
 pytestmark = pytest.mark.anyio
 
@@ -23,6 +26,34 @@ async def test_sqlite_passes_the_suite(tmp_path):
 
 async def test_postgres_passes_the_suite(postgres_dsn):
     await check_checkpoint_store(partial(PostgresCheckpointStore, postgres_dsn))
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_both_postgres_stores_pass_their_suites_behind_pgbouncer(pgbouncer_dsn):
+    await check_checkpoint_store(partial(PostgresCheckpointStore, pgbouncer_dsn))
+    await check_memory_store(partial(PostgresMemoryStore, pgbouncer_dsn))
+
+
+@pytest.mark.parametrize("dialect", ["sqlite", "postgres"])
+async def test_other_tables_are_migrated_once_and_newer_ones_are_refused(dialect, tmp_path, request):
+    def open_store():
+        if dialect == "sqlite":
+            return QuickStore(tmp_path / "runs.db")
+        return PostgresCheckpointStore(request.getfixturevalue("postgres_dsn"))
+
+    first, second = ["CREATE TABLE notes (id {key} PRIMARY KEY)"], ["INSERT INTO notes VALUES ('a')"]
+    async with open_store() as here, open_store() as there:
+        await here.create_tables("note table", [first])
+        async with anyio.create_task_group() as group:
+            for store in (here, there):
+                group.start_soon(store.create_tables, "note table", [first, second])
+        await here.transact(lambda sql: sql("INSERT INTO notes VALUES (?)", "B"))
+        assert await there.query(lambda sql: sql("SELECT id FROM notes ORDER BY id").fetchall()) == [
+            ("B",),
+            ("a",),
+        ]
+        with pytest.raises(CheckpointError, match="Upgrade ditto-trio"):
+            await there.create_tables("note table", [first])
 
 
 class LetsAnyoneWrite(QuickStore):

@@ -1,6 +1,7 @@
 """Two owners, a store that fails, and outputs that cannot be stored."""
 
 import math
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from ditto_trio.adapters.postgres import PostgresCheckpointStore
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, UnknownOutcomeError
 from tests.support.durable import CHAIN, DONE, WORK, Job, QuickStore, steps
 from tests.support.lab import Gate, gives
+from tests.support.postgres import postgres_server
 
 pytestmark = pytest.mark.anyio
 
@@ -66,7 +68,7 @@ async def test_a_stalled_owner_is_replaced_and_can_write_nothing_when_it_wakes(o
             await awake.wait()
 
     async def stalled_call():
-        checkpoint = Checkpoint(Between(here, stall), "job", lease=0.05)
+        checkpoint = Checkpoint(Between(here, stall), "job", lease=0.8)
         assert await code_of(stalled.run(CHAIN, checkpoint=checkpoint)) == "CLAIM_LOST"
 
     async with open_store() as here, open_store() as there:
@@ -100,7 +102,7 @@ async def test_the_claim_is_renewed_during_a_long_step_even_if_a_renewal_fails(j
             gate.opened.set()
 
     job.script("a", gate)
-    assert await job.run(CHAIN, checkpoint=Checkpoint(Between(store, count), "job", lease=0.02)) == DONE
+    assert await job.run(CHAIN, checkpoint=Checkpoint(Between(store, count), "job", lease=2)) == DONE
     assert len(renewals) >= 2
 
 
@@ -141,6 +143,79 @@ async def test_a_store_that_stays_down_leaves_the_last_step_unknown(job, store, 
     assert await job.statuses() == dict.fromkeys(ran, "succeeded") | dict.fromkeys(ran[-1:], "unknown")
 
 
+def outage():
+    return CheckpointError("The store is away.", code="STORE_UNAVAILABLE")
+
+
+@pytest.mark.parametrize("first", [1, 2, 3, 4])
+async def test_a_short_outage_at_any_write_is_waited_out(job, store, first):
+    writes = []
+
+    async def blink(entries):
+        writes.append(entries)
+        if first <= len(writes) < first + 2:
+            raise outage()
+
+    assert await job.run(CHAIN, checkpoint=Checkpoint(Between(store, blink), "job")) == DONE
+    assert (set(job.ran.values()), await job.status()) == ({1}, "finished")
+
+
+async def test_runs_lose_nothing_in_a_restart_of_postgres(postgres_dsn):
+    server, gates, results = postgres_server(), [Gate("B") for _ in range(20)], []
+
+    async def run(number):
+        job = Job(store)
+        job.script("b", gates[number])
+        results.append(await job.run(CHAIN, checkpoint=Checkpoint(store, f"run {number}", lease=60)))
+        assert set(job.ran.values()) == {1}
+
+    async with PostgresCheckpointStore(postgres_dsn) as store:
+        async with anyio.create_task_group() as group:
+            for number, gate in enumerate(gates):
+                group.start_soon(run, number)
+                await gate.started.wait()
+            await anyio.to_thread.run_sync(server.stop)
+            for gate in gates:
+                gate.opened.set()
+            await anyio.to_thread.run_sync(server.start)
+        assert [run.status for run in await store.list_runs()] == ["finished"] * 20
+    assert results == [DONE] * 20
+
+
+@pytest.mark.parametrize("trouble", ["refuses", "hangs"])
+async def test_an_owner_that_cannot_reach_the_store_cancels_its_steps_by_its_own_clock(job, store, trouble):
+    started, cancelled = anyio.Event(), anyio.Event()
+
+    async def partition(entries):
+        if started.is_set():
+            if trouble == "hangs":
+                await cancelled.wait()
+            raise outage()
+
+    async def slow(ctx):
+        started.set()
+        try:
+            await anyio.sleep_forever()
+        finally:
+            cancelled.set()
+
+    job.script("b", slow)
+    checkpoint = Checkpoint(Between(store, partition), "job", lease=0.8)
+    assert await code_of(job.run(CHAIN, checkpoint=checkpoint)) == "CLAIM_LOST"
+    assert (await job.statuses(), await job.status()) == ({"a": "succeeded", "b": "unknown"}, "interrupted")
+
+
+async def test_an_owner_that_was_frozen_starts_no_more_steps_and_keeps_the_output_that_it_has(job, store):
+    async def freezes(ctx):
+        time.sleep(0.8)  # noqa: ASYNC251
+        return "B"
+
+    job.script("b", freezes)
+    assert await code_of(job.run(CHAIN, checkpoint=Checkpoint(store, "job", lease=0.8))) == "CLAIM_LOST"
+    assert job.ran == {"a": 1, "b": 1}
+    assert (await job.run(CHAIN), job.ran) == (DONE, {"a": 1, "b": 1, "c": 1})
+
+
 async def test_a_plan_cannot_swallow_a_store_failure(job, store):
     async def careless(plan):
         for name in "abc":
@@ -158,7 +233,7 @@ async def test_a_full_disk_stops_new_steps_and_the_run_resumes_when_there_is_roo
     await limit_pages(20)
     job.script("b", gives("x" * 200_000))
     with pytest.raises(CheckpointError, match=r"Step 'b' .* disk is full"):
-        await job.run(CHAIN)
+        await job.run(CHAIN, checkpoint=Checkpoint(store, "job", lease=1))
     assert job.ran == {"a": 1, "b": 1}
     await limit_pages(1000)
     with pytest.raises(UnknownOutcomeError) as raised:

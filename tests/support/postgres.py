@@ -13,12 +13,13 @@ import subprocess
 import tempfile
 import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
 import pytest
 
-from tests.support.programs import free_port, missing
+from tests.support.programs import free_port, missing, require_program
 
 PASSWORD = "hunter2-not-for-logs"
 
@@ -63,12 +64,35 @@ class PostgresServer:
         ]
         options = [f"--{setting}" for setting in [*settings, f"port={self.port}", "deadlock_timeout=100ms"]]
         self._process = self._spawn("postgres", "-D", "data", *options)
+        self._wait_for(self._process, self.dsn)
+
+    @contextmanager
+    def behind_pgbouncer(self):
+        """Give the DSN of a new database, behind a PgBouncer in transaction mode."""
+        database, port = f"test_{uuid.uuid4().hex}", free_port()
+        self.execute(f"CREATE DATABASE {database}")
+        (self._folder / "users").write_text(f'"ditto" "{PASSWORD}"')
+        (self._folder / "pgbouncer.ini").write_text(
+            f"[databases]\n{database} = host=127.0.0.1 port={self.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = plain\nauth_file = users\npool_mode = transaction\ndefault_pool_size = 3\n"
+            "server_round_robin = 1\n"
+        )
+        dsn = f"postgresql://ditto:{PASSWORD}@127.0.0.1:{port}/{database}"
+        with self._spawn(require_program("pgbouncer"), "pgbouncer.ini") as process:
+            try:
+                self._wait_for(process, dsn)
+                yield dsn
+            finally:
+                process.kill()
+
+    def _wait_for(self, process, dsn):
         give_up = time.monotonic() + 90
         while True:
             try:
-                return self.execute("SELECT 1")
+                return self.execute("SELECT 1", dsn=dsn)
             except psycopg.OperationalError:
-                if self._process.poll() is not None or time.monotonic() > give_up:
+                if process.poll() is not None or time.monotonic() > give_up:
                     raise RuntimeError(self._log()) from None
                 time.sleep(0.02)
 
@@ -113,6 +137,12 @@ def postgres_server():
 @pytest.fixture
 def postgres_dsn():
     return postgres_server().new_dsn()
+
+
+@pytest.fixture
+def pgbouncer_dsn():
+    with postgres_server().behind_pgbouncer() as dsn:
+        yield dsn
 
 
 def require_pgvector():

@@ -1,11 +1,13 @@
 """One connection to PostgreSQL. psycopg's async API needs asyncio, so this blocks, and runs in a thread."""
 
 import os
+import select
 import selectors
 import socket
 import time
 from contextlib import suppress
 
+import anyio
 import psycopg
 from psycopg import pq
 from psycopg.conninfo import conninfo_attempts, conninfo_to_dict, make_conninfo, timeout_from_conninfo
@@ -20,6 +22,7 @@ PATIENCE = 5.0
 
 _DEFAULTS: Settings = {"connect_timeout": 10, "fallback_application_name": "ditto-trio"}
 _POLL_INTERVAL = 0.02
+_USES_BEFORE_PREPARING = 5
 
 # libpq's own words are never passed on: from a mistyped DSN they can quote part of the password.
 _REASONS = {
@@ -58,6 +61,8 @@ class Link:
     def __init__(self, settings: Settings, gate: Gate) -> None:
         self.connection = psycopg.Connection(_connect(settings, gate))
         self.connection.autocommit = True
+        self.connection.prepare_threshold = None
+        self.direct = False
         # Our own handle, because libpq may close its one, and the number may go to another file.
         self._socket = socket.socket(fileno=os.dup(self.connection.fileno()))
 
@@ -65,6 +70,27 @@ class Link:
     def idle(self) -> bool:
         """Whether it is fit for another transaction."""
         return self.connection.pgconn.transaction_status == pq.TransactionStatus.IDLE
+
+    @property
+    def hung_up(self) -> bool:
+        """Whether the server has spoken unasked, which it does to end the session."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
+
+    async def wait_for_input(self) -> None:
+        """Wait until the server speaks. Unlike the rest, this is for the event loop."""
+        await anyio.wait_readable(self._socket)
+
+    def detect_pooler(self) -> None:
+        """Find out whether the session lasts, and use prepared statements only if it does.
+
+        Behind a pooler such as PgBouncer, each transaction may reach another session. A pooler gives itself
+        away by announcing a process id that is not the server's.
+        """
+        announced = self.connection.info.backend_pid
+        self.direct = self.connection.execute("SELECT pg_backend_pid()").fetchone() == (announced,)
+        self.connection.prepare_threshold = _USES_BEFORE_PREPARING if self.direct else None
 
     def cancel_statement(self) -> None:
         """Ask the server to stop the running statement."""

@@ -1,18 +1,19 @@
 """Memories in PostgreSQL, found by full-text search and by pgvector."""
 
 import json
+from array import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from ditto_trio.contracts import Embedder
-from ditto_trio.workers.memory import MemoryStoreError
-from ditto_trio.workers.memory._embedding import Vector
-from ditto_trio.workers.memory._fields import Filter
-from ditto_trio.workers.memory._sql import Ranking, Session, SqlMemoryStore
+from ditto_trio.workers.memory import MemoryStoreError, SqlFilter, SqlMemoryStore, SqlSession
 
 from ._pool import Connection, Format, Pool
 
 T = TypeVar("T")
+
+Vector: TypeAlias = "array[float]"
+Ranking: TypeAlias = list[tuple[int, float]]
 
 _MEMORIES_1 = (
     # The JSON is kept as text, because jsonb would reorder keys and refuse a NUL.
@@ -86,27 +87,27 @@ class PostgresMemoryStore(SqlMemoryStore):
     async def _close(self) -> None:
         await self._pool.close()
 
-    async def _read(self, body: Callable[[Session], T]) -> T:
+    async def _read(self, body: Callable[[SqlSession], T]) -> T:
         return await self._pool.read(lambda connection: body(_Session(connection)))
 
-    async def _write(self, body: Callable[[Session], T]) -> T:
+    async def _write(self, body: Callable[[SqlSession], T]) -> T:
         return await self._pool.write(lambda connection: body(_Session(connection)))
 
-    def _put_words(self, db: Session, words: list[tuple[int, str]]) -> None:
+    def _put_words(self, db: SqlSession, words: list[tuple[int, str]]) -> None:
         db.executemany(
             "INSERT INTO ditto_memory_words VALUES (?, to_tsvector('ditto_memory', ?)) "
             "ON CONFLICT (seq) DO UPDATE SET words = excluded.words",
             [(seq, _spell_in_ascii(terms)) for seq, terms in words],
         )
 
-    def _put_vectors(self, db: Session, vectors: dict[int, Vector]) -> None:
+    def _put_vectors(self, db: SqlSession, vectors: dict[int, Vector]) -> None:
         db.executemany(
             "INSERT INTO ditto_memory_vectors VALUES (?, ?::vector) "
             "ON CONFLICT (seq) DO UPDATE SET vector = excluded.vector",
             ((seq, json.dumps(vector.tolist())) for seq, vector in vectors.items()),
         )
 
-    def _rank_by_words(self, db: Session, terms: list[str], filter: Filter, limit: int) -> Ranking:
+    def _rank_by_words(self, db: SqlSession, terms: list[str], filter: SqlFilter, limit: int) -> Ranking:
         # Terms are letters and digits only, so none is an operator. The 1 makes long texts count for less.
         statement = f"""
             SELECT w.seq, ts_rank(w.words, query, 1) AS score
@@ -114,7 +115,7 @@ class PostgresMemoryStore(SqlMemoryStore):
             WHERE w.words @@ query AND {filter.sql("w.seq")} ORDER BY score DESC, w.seq LIMIT ?"""
         return list(db.execute(statement, [_spell_in_ascii(" | ".join(terms)), *filter.parameters, limit]))
 
-    def _rank_by_vector(self, db: Session, vector: Vector, filter: Filter, limit: int) -> Ranking:
+    def _rank_by_vector(self, db: SqlSession, vector: Vector, filter: SqlFilter, limit: int) -> Ranking:
         statement = f"""
             SELECT seq, -(v.vector <#> ?::vector) AS score
             FROM ditto_memory_vectors v JOIN ditto_memories m USING (seq)

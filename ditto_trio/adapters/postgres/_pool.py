@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import anyio
 import psycopg
+from psycopg import sql
 
 from ditto_trio._support.interruptible import Gate, run_interruptibly
 from ditto_trio._support.rules import whole
-from ditto_trio._support.waiting import run_despite_cancel
+from ditto_trio._support.waiting import in_thread, run_despite_cancel
 from ditto_trio.contracts import DittoError
 
 from . import _link
@@ -22,6 +23,11 @@ Connection: TypeAlias = psycopg.Connection[tuple[Any, ...]]
 
 _DEADLOCK_ATTEMPTS = 5
 _MIGRATION_LOCK = int.from_bytes(b"dittofmt")
+
+_BEGIN_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+_BEGIN_WRITE = "BEGIN ISOLATION LEVEL READ COMMITTED"
+# A process that freezes in the middle of a write keeps its rows locked until the server ends its session.
+_STALL_LIMIT = "; SET LOCAL idle_in_transaction_session_timeout = '10s'"
 
 _ADVICE = {
     "25006": "The server is read-only; connect to the primary.",
@@ -54,7 +60,7 @@ class Pool:
         self._format = format
         self._error = error
         self._size = max_connections
-        self._slots = anyio.Semaphore(max_connections)
+        self._slots = anyio.Semaphore(max_connections, fast_acquire=True)
         self._closing = anyio.Lock()
         self._threads = anyio.CapacityLimiter(math.inf)
         self._idle: list[Link] = []
@@ -108,22 +114,58 @@ class Pool:
 
     async def read(self, body: Callable[[Connection], T]) -> T:
         """Run `body` on one snapshot."""
-        return await self._run(body, writes=False)
+        return await self._run(body, _BEGIN_READ)
 
     async def write(self, body: Callable[[Connection], T]) -> T:
         """Run `body` as READ COMMITTED. If it committed, a cancel scope does not hide its result."""
-        return await self._run(body, writes=True)
+        return await self._run(body, _BEGIN_WRITE)
 
-    async def _run(self, body: Callable[[Connection], T], *, writes: bool) -> T:
+    async def write_briefly(self, body: Callable[[Connection], T]) -> T:
+        """Like `write`, for a `body` that does little between statements: if it stalls, it is rolled back."""
+        return await self._run(body, _BEGIN_WRITE + _STALL_LIMIT)
+
+    async def write_at_once(self, body: Callable[[Connection], T]) -> T:
+        """Run a `body` of one statement, which is its own transaction and costs one round trip."""
+        return await self._run(body, None)
+
+    async def listen(self, channel: str, hear: Callable[[str], None]) -> None:
+        """Give `hear` each payload sent on `channel`, until the connection breaks or cannot be made.
+
+        Behind a pooler, which passes no notifications on, this waits for ever.
+        """
+        transaction = _Transaction(self._settings, None, None)
+
+        def subscribe(connection: Connection) -> None:
+            if transaction.link is not None and transaction.link.direct:
+                connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(channel)))
+
+        try:
+            with suppress(Unreachable, psycopg.Error):
+                await self._in_thread(transaction, subscribe)
+                assert transaction.link is not None
+                pgconn = transaction.link.connection.pgconn
+                while True:
+                    await transaction.link.wait_for_input()
+                    pgconn.consume_input()
+                    while notification := pgconn.notifies():
+                        hear(notification.extra.decode())
+        finally:
+            if transaction.link is not None:
+                transaction.link.close()
+
+    async def _in_thread(self, transaction: "_Transaction", body: Callable[[Connection], T]) -> T:
+        return await run_interruptibly(
+            lambda: transaction.run(body), lambda: transaction.interrupt(self._threads), self._threads
+        )
+
+    async def _run(self, body: Callable[[Connection], T], begin: str | None) -> T:
         async with self._slots:
             if not self._open:
                 message = f"The {self._format.name} is not open. Use it inside its `async with` block."
                 raise self._error(message, code="STORE_CLOSED")
-            transaction = _Transaction(self._settings, self._idle.pop() if self._idle else None, writes)
+            transaction = _Transaction(self._settings, self._idle.pop() if self._idle else None, begin)
             try:
-                return await run_interruptibly(
-                    lambda: transaction.run(body), lambda: transaction.interrupt(self._threads), self._threads
-                )
+                return await self._in_thread(transaction, body)
             except Unreachable as error:
                 message = f"Cannot connect to PostgreSQL: {error}. Check the server and the DSN."
                 raise self._error(message, code="STORE_UNAVAILABLE") from None
@@ -172,9 +214,9 @@ class Pool:
 
 
 class _Transaction:
-    def __init__(self, settings: _link.Settings, link: Link | None, writes: bool) -> None:
+    def __init__(self, settings: _link.Settings, link: Link | None, begin: str | None) -> None:
         self._settings = settings
-        self._writes = writes
+        self._begin = begin
         self._gate = Gate()
         self._give_up = math.inf
         self.link = link
@@ -188,7 +230,7 @@ class _Transaction:
 
     async def interrupt(self, threads: anyio.CapacityLimiter) -> None:
         self._give_up = min(self._give_up, anyio.current_time() + _link.PATIENCE)
-        await anyio.to_thread.run_sync(self._gate.interrupt, self._cancel_statement, limiter=threads)
+        await in_thread(lambda: self._gate.interrupt(self._cancel_statement), threads)
         if anyio.current_time() >= self._give_up and (link := self.link) is not None:
             link.cut()
 
@@ -197,7 +239,8 @@ class _Transaction:
             self.link.cancel_statement()
 
     def _attempt(self, body: Callable[[Connection], T]) -> T:
-        connection = self._begin()
+        connection = self._connect()
+        self.committing = self._begin is None
         try:
             with self._gate.interruptible():
                 result = body(connection)
@@ -205,17 +248,23 @@ class _Transaction:
             with suppress(psycopg.Error):
                 connection.rollback()
             raise
-        self.committing = self._writes
+        self.committing = self._begin != _BEGIN_READ
         connection.commit()
         return result
 
-    def _begin(self) -> Connection:
-        begin = "BEGIN ISOLATION LEVEL " + ("READ COMMITTED" if self._writes else "REPEATABLE READ READ ONLY")
+    def _connect(self) -> Connection:
         if self.link is not None:
             # A connection that died while idle, in a restart say, is replaced without troubling the caller.
             with suppress(psycopg.Error):
-                return self.link.connection.execute(begin, prepare=False).connection
+                if not self.link.hung_up:
+                    return self._begin_on(self.link.connection)
             dead, self.link = self.link, None
             dead.close()
         self.link = Link(self._settings, self._gate)
-        return self.link.connection.execute(begin, prepare=False).connection
+        self.link.detect_pooler()
+        return self._begin_on(self.link.connection)
+
+    def _begin_on(self, connection: Connection) -> Connection:
+        if self._begin is not None:
+            connection.execute(self._begin, prepare=False)
+        return connection
