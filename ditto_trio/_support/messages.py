@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from ditto_trio.contracts import JsonValue, Media, Message, from_json, to_json
 
 from .memo import Memo
+from .text import well_formed
 
 # Vendors scale an image down, to about this many tokens at most. A long document can be more.
 MEDIA_TOKENS = 1600
@@ -35,15 +36,6 @@ _checked: Memo[Message] = Memo()
 def json_text(value: JsonValue) -> str:
     """Give plain JSON data as a model should read it."""
     return _encode(value)
-
-
-def well_formed(value: JsonValue) -> JsonValue:
-    """Give text or plain JSON data with U+FFFD for each lone surrogate, which vendors refuse."""
-    text = value if isinstance(value, str) else _encode(value)
-    if text.isascii():
-        return value
-    mended = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return value if mended == text else mended if isinstance(value, str) else json.loads(mended)
 
 
 def checked_message(message: object) -> Message:
@@ -125,6 +117,21 @@ def content_of(value: object) -> list[JsonValue] | None:
     return [{"type": "text", "text": part} if isinstance(part, str) else to_json(part) for part in parts]
 
 
+def lift_media(data: JsonValue) -> tuple[JsonValue, list[JsonValue]]:
+    """Give plain JSON data with a placeholder for each media part, at any depth, and those parts."""
+    found = []
+
+    def lift(item: JsonValue) -> JsonValue:
+        if is_media(item):
+            found.append(item)
+            return placeholder(item)
+        if isinstance(item, dict):
+            return {key: lift(child) for key, child in item.items()}
+        return [lift(child) for child in item] if isinstance(item, list) else item
+
+    return lift(data), found
+
+
 def without_media(content: JsonValue) -> tuple[JsonValue, int]:
     """Give content with a placeholder for each media part, and the number of those."""
     if isinstance(content, str) or not (media := media_in(content)):
@@ -179,7 +186,7 @@ def parse_json(text: str) -> JsonValue:
 
 
 def parse_answer(text: str) -> JsonValue:
-    """Parse a reply that is JSON, bare or in one code fence, perhaps after thoughts; or raise `ValueError`."""
+    """Parse a reply that is JSON, bare or in a code fence, perhaps after thoughts; or raise `ValueError`."""
     text = text.strip()
     try:
         return _parse_fenced(text)

@@ -11,6 +11,7 @@ from .rules import (
     OBJECT,
     TEXT,
     TEXTS,
+    Rule,
     Section,
     number,
     one_of,
@@ -25,6 +26,21 @@ COMMAND_OUTPUT_BYTES = whole(1, 16 * MIB)
 _BRANCHES = whole(1, 16)
 _ROWS = whole(1, 10_000)
 _SIZE = whole(1, 1_000_000)
+
+RATE = Rule(
+    "a number above 0, or .inf",
+    lambda value: type(value) in (int, float) and value > 0,
+    expects_in_code="a number above 0, or math.inf for no limit",
+)
+_DIALECT = Rule("a vendor's name, or a mapping of facts", lambda value: type(value) in (str, dict))
+
+
+class _Unchosen(str):
+    __slots__ = ()
+
+
+# Reads as the usual field. Only this very object lets a vendor's dialect choose another.
+BY_DIALECT: Any = _Unchosen("max_completion_tokens")
 
 
 class React(Section):
@@ -56,11 +72,13 @@ class Provider(Section):
     """`shared.providers.<name>`."""
 
     max_tokens_field: Literal["max_completion_tokens", "max_tokens"] = setting(
-        one_of("max_completion_tokens", "max_tokens"), default="max_completion_tokens"
+        one_of("max_completion_tokens", "max_tokens"), default=BY_DIALECT
     )
     options: Mapping[str, Any] = setting(OBJECT, default=MappingProxyType({}))
     max_retries: int = setting(whole(0, 10), default=2)
     idle_timeout: float = setting(unlimited_or(MILLISECONDS), default=60.0, key="idleTimeoutMs")
+    requests_per_minute: float = setting(RATE, default=inf)
+    dialect: str | Mapping[str, Any] | None = setting(_DIALECT, default=None)
 
 
 class Generation(Section):

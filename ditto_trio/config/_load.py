@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,15 @@ _VENDORS = {
     "anthropic": ("anthropic", "https://api.anthropic.com/v1"),
     "gemini": ("gemini", "https://generativelanguage.googleapis.com/v1beta"),
 }
+# The start of a name that early versions of the TypeScript Ditto read, and what has taken its place.
+_RENAMED = {
+    "DITTO_PROVIDER": "DITTO_SHARED_PROVIDER",
+    "DITTO_MODEL": _MODEL,
+    "DITTO_ALLOW_": PERMISSION_PREFIX,
+    "DITTO_ENV": "DITTO_RUNTIME_ENV",
+    "DITTO_WORKSPACE": "DITTO_RUNTIME_WORKSPACE",
+}
+_MOVED_TO_THE_FILE = {"DITTO_TIMEOUT_MS": "runtime.timeoutMs", "DITTO_MAX_TURNS": "runtime.maxTurns"}
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(
     ("false", "0", "no", "off"), False
 )
@@ -41,6 +51,7 @@ def load_config(
 
         file = read_file(path)
     env = {name: value.strip() for name, value in env.items() if name.startswith("DITTO_") and value.strip()}
+    _warn_of_legacy_names(env)
     return RuntimeConfig(
         environment=env.get("DITTO_RUNTIME_ENV", "development"),
         workspace=Path(os.path.expanduser(env.get("DITTO_RUNTIME_WORKSPACE", "."))).absolute(),
@@ -50,6 +61,16 @@ def load_config(
         **vars(file.runtime),
         **vars(file.workers),
     )
+
+
+def _warn_of_legacy_names(env: Mapping[str, str]) -> None:
+    advice = {name: f"{key} in ditto.yaml" for name, key in _MOVED_TO_THE_FILE.items() if name in env}
+    for name in env:
+        for old, new in _RENAMED.items():
+            if name.startswith(old) and (today := new + name.removeprefix(old)) not in env:
+                advice[name] = today
+    for name, today in advice.items():
+        warnings.warn(f"{name} is an old name, and is ignored. Set {today}.", stacklevel=3)
 
 
 def _names(text: str) -> list[str]:
@@ -98,7 +119,8 @@ def _providers(env: Mapping[str, str], entries: Mapping[str, Provider]) -> dict[
             )
         except ConfigError as error:
             field, complaint = str(error).split(" ", 1)
-            raise ConfigError(f"{prefix}{field.upper()} {complaint}") from None
+            where = f"shared.providers.{name}.dialect" if field == "dialect" else prefix + field.upper()
+            raise ConfigError(f"{where} {complaint}") from None
     return providers
 
 

@@ -1,12 +1,12 @@
 """The configuration that a runtime and its workers read."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
-from urllib.parse import urlsplit
 
 from ditto_trio._support import settings as sections
 from ditto_trio._support.permissions import origin_of
@@ -15,7 +15,7 @@ from ditto_trio.contracts import ConfigError
 
 from ._policy import SandboxPolicy
 
-PROVIDER_KINDS = ("openai-compatible", "anthropic", "gemini")
+PROVIDER_KINDS = ("openai-compatible", "openai-responses", "anthropic", "gemini")
 
 _RUNTIME = sections.Runtime()
 _WORKERS = sections.Workers()
@@ -35,10 +35,12 @@ class ProviderConfig:
     """How to reach one model provider. `base_url` includes the version, as in `https://host/v1`.
 
     `options` are extra fields for every request. A request that fails before any output has arrived is tried
-    `max_retries` more times, and a reply that stays silent for `idle_timeout` seconds fails.
+    `max_retries` more times, and a reply that stays silent for `idle_timeout` seconds fails. Requests start
+    evenly spaced, at most `requests_per_minute` of them. `dialect` names the vendor whose ways the server
+    has, or gives single facts, where the provider's host or name does not tell.
     """
 
-    kind: Literal["openai-compatible", "anthropic", "gemini"] = "openai-compatible"
+    kind: Literal["openai-compatible", "openai-responses", "anthropic", "gemini"] = "openai-compatible"
     base_url: str
     api_key: str | None = field(default=None, repr=False)
     model: str | None = None
@@ -46,18 +48,28 @@ class ProviderConfig:
     options: Mapping[str, Any] = field(default_factory=dict)
     max_retries: int = _PROVIDER.max_retries
     idle_timeout: float = _PROVIDER.idle_timeout
+    requests_per_minute: float = _PROVIDER.requests_per_minute
+    dialect: str | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         # These messages quote no value, since a key pasted into the wrong place is still a key.
         if self.kind not in PROVIDER_KINDS:
             raise ConfigError(f"kind must be one of {', '.join(PROVIDER_KINDS)}.")
-        if origin_of(self.base_url) is None or any(urlsplit(self.base_url)[3:]):
-            raise ConfigError("base_url must be a URL like https://host/v1, with no password or query.")
+        url, _, query = self.base_url.partition("?")
+        if origin_of(url) is None or "#" in url or not re.fullmatch(r"(api-version=[\w.-]+)?", query):
+            raise ConfigError(
+                "base_url must be a URL like https://host/v1, with no password or query (but api-version)."
+            )
         if self.api_key is not None and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise ConfigError("api_key holds a character that no HTTP header can carry. Copy the key again.")
         whole(0, 10).check("max_retries", self.max_retries)
         SECONDS.check("idle_timeout", self.idle_timeout)
-        object.__setattr__(self, "base_url", self.base_url.rstrip("/"))
+        sections.RATE.check("requests_per_minute", self.requests_per_minute)
+        if self.dialect is not None:
+            from ditto_trio._support.dialects import own_facts
+
+            own_facts(self.dialect)
+        object.__setattr__(self, "base_url", url.rstrip("/") + (f"?{query}" if query else ""))
         object.__setattr__(self, "options", MappingProxyType(dict(self.options)))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ditto_trio._support.contract import wire_name
+from ditto_trio._support.dialects import VENDORS
 from ditto_trio.runtime import StepRecord
 from ditto_trio.workers import infer, interaction
 
@@ -23,6 +24,7 @@ _COUNTS = {
     "gen_ai.usage.input_tokens": "input_tokens",
     "gen_ai.usage.output_tokens": "output_tokens",
     "gen_ai.usage.cache_read.input_tokens": "cached_input_tokens",
+    "gen_ai.usage.cache_creation.input_tokens": "cache_write_tokens",
     "gen_ai.usage.reasoning.output_tokens": "reasoning_tokens",
 }
 
@@ -40,7 +42,7 @@ def operation_of(step: StepRecord) -> Operation | None:
     if not step.attempts:
         return None
     if step.node in MODEL_NODES:
-        return _model_call(step.input, _get(step.output, "output"))
+        return _model_call(step.input, _get(step.output, "output"), _get(step.output, "error", "usage"))
     if step.node == interaction.TOOL.name:
         return _tool_call(step.input, step.output, "function")
     if step.node == interaction.MCP.name and _get(step.input, "operation") == "invoke":
@@ -48,18 +50,22 @@ def operation_of(step: StepRecord) -> Operation | None:
     return None
 
 
-def _model_call(request: object, reply: object) -> Operation:
-    model = _get(request, "model", "model") or _get(reply, "model")
+def _model_call(request: object, reply: object, rejected_usage: object) -> Operation:
+    # The reply knows best what was asked for: a default may have been filled in, or a fallback used.
+    model = _get(reply, "requested_model") or _get(reply, "model") or _get(request, "model", "model")
+    provider = _get(reply, "vendor") or _get(reply, "provider") or _get(request, "model", "provider")
+    vendor = VENDORS.get(provider) if isinstance(provider, str) else None
+    usage = _get(reply, "usage") or rejected_usage
     finish = _get(reply, "finish_reason")
     attributes = {
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": _get(reply, "provider") or _get(request, "model", "provider"),
+        "gen_ai.provider.name": (vendor and vendor.otel_name) or provider,
         "gen_ai.request.model": model,
         "gen_ai.output.type": None if _get(request, "output_schema") is None else "json",
         "gen_ai.response.model": _get(reply, "model"),
         "gen_ai.response.finish_reasons": finish and ["tool_call" if finish == "action_request" else finish],
         **{name: _get(request, "generation", field) for name, field in _SETTINGS.items()},
-        **{name: _get(reply, "usage", field) for name, field in _COUNTS.items()},
+        **{name: _get(usage, field) for name, field in _COUNTS.items()},
     }
     return Operation(f"chat {model}" if model else "chat", attributes)
 

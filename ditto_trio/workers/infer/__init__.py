@@ -16,6 +16,7 @@ from ._cache import (
     CacheWriteOutput,
     InMemoryCacheStore,
 )
+from ._checks import check_request
 from ._contracts import (
     SAMPLE,
     ActionDescriptor,
@@ -24,9 +25,13 @@ from ._contracts import (
     InferError,
     ModelConfig,
     ModelProvider,
+    Report,
     SampleInput,
     SampleOutput,
 )
+from ._cost import cost_of
+from ._http_provider import HttpProvider
+from ._models import Models
 from ._reasoning_contracts import (
     DELIBERATE,
     REFLECT,
@@ -77,15 +82,18 @@ __all__ = [
     "DeliberateInput",
     "DeliberateOutput",
     "GenerationConfig",
+    "HttpProvider",
     "InMemoryCacheStore",
     "InferError",
     "Issue",
     "ModelConfig",
     "ModelProvider",
+    "Models",
     "ReasoningStep",
     "ReflectInput",
     "ReflectOutput",
     "ReflectTarget",
+    "Report",
     "SampleInput",
     "SampleOutput",
     "Strategy",
@@ -93,5 +101,7 @@ __all__ = [
     "Trajectory",
     "TrajectoryInput",
     "TrajectoryOutput",
+    "check_request",
+    "cost_of",
     "create_infer_worker",
 ]

@@ -11,15 +11,14 @@ from dataclasses import replace
 import anyio
 
 from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.messages import MEDIA_TOKENS, lift_media
 from ditto_trio._support.rules import whole
-from ditto_trio._support.usage import total_tokens
+from ditto_trio._support.usage import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
+from ditto_trio._support.usage import cost_nothing, total_tokens
+from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.contracts import to_json
 
 from ._contracts import GenerationConfig, InferError, Report, SampleInput, SampleOutput
-from ._usage import cost_nothing
-
-# For a call that names no limit. Asking for all of a large budget would be refused by the vendor.
-DEFAULT_MAX_TOKENS = 4096
 
 
 class TokenBudget:
@@ -35,7 +34,7 @@ class TokenBudget:
         self.spent = 0
         self._set_aside = 0
         self._queue = anyio.Lock(fast_acquire=True)
-        self._settled: anyio.Event | None = None
+        self._settled = Wakeup()
 
     @property
     def remaining(self) -> int:
@@ -44,17 +43,18 @@ class TokenBudget:
 
     async def _pay_for(
         self,
+        usual_reply: int,
         invoke: Callable[[SampleInput, Report], Awaitable[SampleOutput]],
         request: SampleInput,
         report: Report,
     ) -> SampleOutput:
         generation = request.generation or GenerationConfig()
-        reply = generation.max_tokens or DEFAULT_MAX_TOKENS
+        reply = generation.max_tokens or usual_reply
+        text, media = lift_media(to_json([request.messages, request.actions, request.output_schema]))
         # No tokenizer makes more than one token of a byte.
-        prompt = len(dump_json(to_json([request.messages, request.actions, request.output_schema])))
+        prompt = len(dump_json(text)) + len(media) * MEDIA_TOKENS
         async with self._queue:
             while self._set_aside and self._set_aside + prompt + reply > self.remaining:
-                self._settled = anyio.Event()
                 await self._settled.wait()
             if not self.remaining:
                 raise InferError(f"The budget of {self.limit} tokens is used up.", code="BUDGET_EXHAUSTED")
@@ -66,10 +66,13 @@ class TokenBudget:
             used = total_tokens(output.usage)
             return output
         except Exception as error:
-            used = 0 if cost_nothing(error) else None
+            spent = error.usage if isinstance(error, InferError) else None
+            used = 0 if spent is None and cost_nothing(error) else total_tokens(spent)
             raise
         finally:
             self._set_aside -= prompt + reply
             self.spent += prompt + reply if used is None else used
-            if self._settled is not None:
-                self._settled.set()
+            self._settled.notify()
+
+
+pay_for = TokenBudget._pay_for  # noqa: SLF001 (for this package, but not for users)

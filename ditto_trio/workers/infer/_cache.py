@@ -114,7 +114,7 @@ class CacheStore(Protocol):
 
 
 class InMemoryCacheStore:
-    """A cache in this process. Past either limit, the entries that were used longest ago are dropped."""
+    """A cache in this process. Past either limit, expired entries go first, then those used longest ago."""
 
     def __init__(self, *, max_entries: float = 1000, max_bytes: float = 64 * 1024 * 1024) -> None:
         LIMIT.check("max_entries", max_entries)
@@ -122,6 +122,7 @@ class InMemoryCacheStore:
         self._max_entries = max_entries
         self._max_bytes = max_bytes
         self._bytes = 0
+        self._next_expiry = math.inf  # no entry expires before this
         # Each entry is its value as JSON text, the time when it expires, and its tags.
         self._entries: OrderedDict[CacheKey, tuple[bytes, float, frozenset[str]]] = OrderedDict()
 
@@ -146,7 +147,12 @@ class InMemoryCacheStore:
             return
         self._entries[key] = (text, math.inf if ttl is None else anyio.current_time() + ttl, frozenset(tags))
         self._bytes += len(text)
-        while len(self._entries) > self._max_entries or self._bytes > self._max_bytes:
+        self._next_expiry = min(self._next_expiry, self._entries[key][1])
+        if self._is_over_a_limit() and self._next_expiry <= (now := anyio.current_time()):
+            for expired in [key for key, entry in self._entries.items() if entry[1] <= now]:
+                self._drop(expired)
+            self._next_expiry = min((entry[1] for entry in self._entries.values()), default=math.inf)
+        while self._is_over_a_limit():
             self._drop(next(iter(self._entries)))
 
     async def invalidate(self, selector: CacheSelector) -> int:
@@ -158,6 +164,9 @@ class InMemoryCacheStore:
         else:
             keys = [key for key in self._entries if key.namespace == selector.namespace]
         return sum(map(self._drop, keys))
+
+    def _is_over_a_limit(self) -> bool:
+        return len(self._entries) > self._max_entries or self._bytes > self._max_bytes
 
     def _drop(self, key: CacheKey) -> bool:
         text, expires, _ = self._entries.pop(key, (b"", -math.inf, ()))

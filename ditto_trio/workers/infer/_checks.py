@@ -1,14 +1,24 @@
 """The rules for inputs that their types cannot state."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
 
+from ditto_trio._support.memo import Memo
+from ditto_trio._support.messages import checked_message
 from ditto_trio._support.rules import settings_of
 from ditto_trio._support.settings import Generation
-from ditto_trio.contracts import ContractError
+from ditto_trio._support.text import well_formed
+from ditto_trio.contracts import ContractError, from_json, to_json
 
-from ._contracts import GenerationConfig, SampleInput
+from ._contracts import ActionDescriptor, GenerationConfig, SampleInput
+
+T = TypeVar("T")
 
 _TARGET_NEEDS = {"tool": (), "mcp": ("server", "tool_name"), "node": ("node",)}
+
+_actions: Memo[ActionDescriptor] = Memo()
 
 
 def require(condition: object, complaint: str) -> None:
@@ -21,8 +31,9 @@ def require_distinct(names: Sequence[str], field: str) -> None:
     """Refuse a blank or repeated name."""
     seen = set()
     for name in names:
-        require(name.strip(), f"{field} must not be blank")
-        require(name not in seen, f"{field} must be distinct, but {name!r} is there twice")
+        if name in seen or not name.strip():
+            require(name.strip(), f"{field} must not be blank")
+            require(False, f"{field} must be distinct, but {name!r} is there twice")
         seen.add(name)
 
 
@@ -49,3 +60,37 @@ def check_sample(request: SampleInput) -> None:
                 not missing,
                 f"the {target.kind} target of action {action.name!r} needs {' and '.join(missing)}",
             )
+    require(request.timeout is None or request.timeout > 0, "timeout must be above 0")
+
+
+def check_request(request: SampleInput) -> None:
+    """Raise the `ContractError` that a SAMPLE call would fail with for this input, if any."""
+    request = checked_request(request)
+    check_sample(request)
+    if request.generation is not None:
+        check_generation(request.generation)
+
+
+def decoded(type: type[T], raw: object) -> T:
+    """Read a node's input. A lone surrogate, as in text that was cut inside an emoji, is replaced."""
+    return from_json(type, well_formed(to_json(raw)))
+
+
+def checked_request(raw: object) -> SampleInput:
+    """Read SAMPLE's input. Messages and actions that were read before cost next to nothing."""
+    if type(raw) is SampleInput and isinstance(raw.messages, list | tuple):
+        # The long way below gives the same error, but with the place.
+        with suppress(ContractError, TypeError):
+            rest = decoded(SampleInput, replace(raw, messages=(), actions=None))
+            actions = None if raw.actions is None else [_checked_action(action) for action in raw.actions]
+            return replace(rest, messages=list(map(checked_message, raw.messages)), actions=actions)
+    return decoded(SampleInput, raw)
+
+
+def _checked_action(action: object) -> ActionDescriptor:
+    if not isinstance(action, ActionDescriptor):
+        return decoded(ActionDescriptor, action)
+    known = _actions.get(action)
+    if known is not None and known.input_schema == action.input_schema:
+        return known
+    return _actions.keep(action, decoded(ActionDescriptor, action))

@@ -1,11 +1,13 @@
 """What one model call takes and gives, and the port that makes it."""
 
 import functools
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias, TypeVar
 
-from ditto_trio._support.contract import Contract
+from ditto_trio._support.contract import Contract, Seconds
+from ditto_trio._support.messages import text_of
 from ditto_trio.contracts import (
     DittoError,
     JsonObject,
@@ -20,24 +22,33 @@ from ditto_trio.contracts import (
     to_json,
 )
 
-from ._text import text_of
-
 T = TypeVar("T")
 
 Report: TypeAlias = Callable[[JsonObject], Awaitable[None]]
+
+_NO_LIMIT = 1e9  # seconds; JSON has no infinity
 
 
 class InferError(DittoError):
     """A model call that failed. A provider raises it, and the worker turns it into a failed `NodeResult`.
 
-    `retryable` says that the same call may succeed later.
+    `retryable` says that the same call may succeed later. `usage` is what a reply cost that came and was
+    of no use.
     """
 
     code = "MODEL_ERROR"
 
-    def __init__(self, message: str, *, code: str | None = None, retryable: bool | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        retryable: bool | None = None,
+        usage: Usage | None = None,
+    ) -> None:
         super().__init__(message, code=code)
         self.retryable = retryable
+        self.usage = usage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,7 +86,7 @@ class ActionTarget(Contract):
     node: str | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, weakref_slot=True)
 class ActionDescriptor(Contract):
     """Something that the model may ask for. INFER never runs it, and the model never sees `target`."""
 
@@ -91,6 +102,10 @@ class SampleInput(Contract):
 
     `output_schema` asks for a JSON answer. It takes a JSON Schema, or a type such as a dataclass, which is
     replaced by its schema at once so that the input stays plain data. `metadata` is for custom providers.
+
+    `timeout` is this call's limit in seconds, in place of the worker's. `cache_prompt` turns on prompt
+    caching where a vendor has to be asked for it. With `keep_slips`, a call of an unknown tool or with broken
+    arguments is no failure but an entry of the reply's `slips`, and the caller checks the answer itself.
     """
 
     messages: Sequence[Message]
@@ -99,9 +114,16 @@ class SampleInput(Contract):
     actions: Sequence[ActionDescriptor] | None = None
     output_schema: JsonValue = None
     metadata: JsonObject | None = None
+    timeout: Seconds | None = None
+    cache_prompt: bool | None = None
+    keep_slips: bool | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.output_schema, Mapping | Sequence | int | float | None):
+        if self.timeout == math.inf:
+            object.__setattr__(self, "timeout", _NO_LIMIT)
+        if self.output_schema is not None and not isinstance(
+            self.output_schema, Mapping | Sequence | int | float
+        ):
             object.__setattr__(self, "output_schema", to_json(_schema_of(self.output_schema)))
 
 
@@ -112,7 +134,9 @@ _schema_of = functools.lru_cache(maxsize=256)(json_schema)
 class SampleOutput(Contract):
     """A model's reply. Append `message` to the history as it is: its metadata is needed on the next turn.
 
-    `value` is the validated answer to an `output_schema`. `usage` is `None` when it is not known.
+    `value` is the validated answer to an `output_schema`. `usage` is `None` when it is not known. `slips`
+    maps the ids of calls that must not run to what the model should be told of them. `model` is the name that
+    the server gave, and `requested_model` the one that was asked for, if that differs.
     """
 
     message: Message
@@ -122,6 +146,9 @@ class SampleOutput(Contract):
     usage: Usage | None = None
     provider: str | None = None
     model: str | None = None
+    slips: Mapping[str, str] | None = None
+    vendor: str | None = None
+    requested_model: str | None = None
 
     @property
     def text(self) -> str:
@@ -130,7 +157,7 @@ class SampleOutput(Contract):
 
     def value_as(self, type: type[T]) -> T:
         """Give `value` as the type that was the request's `output_schema`."""
-        return from_json(type, self.value)
+        return from_json(type, self.value, lenient=True)
 
 
 class ModelProvider(Protocol):

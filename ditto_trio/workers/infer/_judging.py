@@ -6,13 +6,14 @@ The material goes in a user message as JSON, apart from the instructions, so tha
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from ditto_trio._support.messages import json_text, lift_media
 from ditto_trio.contracts import ContractError, JsonValue, Message, from_json, to_json
 
 from ._checks import require, require_distinct
 from ._contracts import GenerationConfig, SampleInput, SampleOutput
-from ._model import invalid_output, json_answer
+from ._model import json_answer
 from ._reasoning_contracts import DeliberateInput, DeliberateOutput, ReflectInput, ReflectOutput
-from ._text import json_text
+from ._slips import invalid_output
 
 T = TypeVar("T")
 
@@ -121,9 +122,10 @@ def _request(task: str, input: object, schema: JsonValue, generation: Generation
     material = to_json(input)
     for setting in ("mode", "selectCount", "model", "generation", "metadata"):
         material.pop(setting, None)
+    data, media = lift_media(_without_replay(material))
     messages = [
         Message(role="system", content=f"{task} Be brief. {_MATERIAL}"),
-        Message(role="user", content=json_text(_without_replay(material))),
+        Message(role="user", content=[json_text(data), *media] if media else json_text(data)),
     ]
     return SampleInput(messages=messages, generation=generation, output_schema=schema)
 
@@ -153,7 +155,8 @@ def _as_message(written: JsonValue) -> Message:
 
 
 def _output(type: type[T], answer: dict[str, Any], reply: SampleOutput) -> T:
-    facts = {"usage": reply.usage, "provider": reply.provider, "model": reply.model}
+    facts = {"usage": reply.usage, "provider": reply.provider, "model": reply.model, "vendor": reply.vendor}
+    facts["requestedModel"] = reply.requested_model
     try:
         return from_json(type, answer | facts, ignore_unknown=True)
     except ContractError as error:

@@ -5,11 +5,13 @@ import json
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from ditto_trio._support.messages import parse_answer
 from ditto_trio._support.schema import schema_validator
-from ditto_trio.contracts import ContractError, JsonObject, JsonValue, Usage, from_json, to_json
+from ditto_trio._support.usage import cost_nothing
+from ditto_trio.contracts import ContractError, JsonObject, JsonValue, Usage, to_json
 
-from ._budget import TokenBudget
-from ._checks import check_sample
+from ._budget import TokenBudget, pay_for
+from ._checks import check_sample, decoded
 from ._contracts import (
     GenerationConfig,
     InferError,
@@ -19,16 +21,11 @@ from ._contracts import (
     SampleInput,
     SampleOutput,
 )
-from ._text import parse_answer
-from ._usage import cost_nothing
+from ._fallback import Fallback, max_tokens_of
+from ._slips import checked_reply, invalid_output
 
 _SETTINGS = tuple(GenerationConfig.__annotations__)
 _DELTAS = ("text_delta", "reasoning_delta")
-
-
-def invalid_output(problem: str) -> InferError:
-    """Give the error for a reply that cannot be used."""
-    return InferError(f"The model's reply cannot be used: {problem}", code="INVALID_MODEL_OUTPUT")
 
 
 def merge_generation(*layers: object) -> GenerationConfig:
@@ -44,11 +41,14 @@ def merge_generation(*layers: object) -> GenerationConfig:
 
 
 class Model:
-    """Makes a node's calls. `usages` has an entry for each call that may have used tokens."""
+    """Makes a node's calls.
+
+    `usages` has an entry for each call that may have used tokens. `names` are the fields of an output that
+    say who answered.
+    """
 
     def __init__(self, provider: ModelProvider, choice: ModelConfig, metadata: JsonObject | None) -> None:
-        self.provider_name = choice.provider
-        self.name = choice.model
+        self.names: dict[str, JsonValue] = {"provider": choice.provider, "model": choice.model}
         self.usages: list[Usage | None] = []
         self._provider = provider
         self._choice = choice
@@ -57,70 +57,57 @@ class Model:
 
     def limit(self, budget: TokenBudget) -> None:
         """Pay for every later call out of `budget` too."""
-        self._invoke = functools.partial(budget._pay_for, self._invoke)
+        self._invoke = functools.partial(pay_for, budget, max_tokens_of(self._provider), self._invoke)
 
     async def call(self, request: SampleInput, report: Report) -> SampleOutput:
         """Make one call. An answer to `output_schema` is not yet read."""
         check_sample(request)
         output = await self._invoke(replace(request, model=self._choice, metadata=self._metadata), report)
-        return _checked(output, request)
+        return checked_reply(output, request)
 
     async def _ask_provider(self, request: SampleInput, report: Report) -> SampleOutput:
         streamed = False
 
         async def pass_on(delta: JsonObject) -> None:
             nonlocal streamed
-            if delta.get("type") not in _DELTAS or type(delta.get("delta")) is not str:
+            if (kind := delta.get("type")) not in _DELTAS or type(delta.get("delta")) is not str:
                 raise invalid_output("the provider reported something other than a text or reasoning delta.")
-            streamed = streamed or delta["type"] == "text_delta"
+            streamed = streamed or kind == "text_delta"
             await report(delta)
 
         try:
             output = _decoded(await self._provider.invoke(request, pass_on))
         except BaseException as error:
-            if not cost_nothing(error):
-                self.usages.append(None)
+            spent = error.usage if isinstance(error, InferError) else None
+            if spent or not cost_nothing(error):
+                self.usages.append(spent)
             raise
         self.usages.append(output.usage)
-        self.name = output.model or self.name
+        self._note_names(output)
         if not streamed and output.text:
             await report({"type": "text_delta", "delta": output.text})
-        return replace(output, provider=self.provider_name, model=self.name)
+        return replace(output, **self.names)
+
+    def _note_names(self, output: SampleOutput) -> None:
+        several = isinstance(self._provider, Fallback)
+        asked = output.requested_model if several else self._choice.model
+        model = output.model or asked
+        self.names = {
+            "provider": output.provider if several else self._choice.provider,
+            "model": model,
+            "vendor": output.vendor,
+            "requested_model": None if asked == model else asked,
+        }
 
 
 def _decoded(reply: object) -> SampleOutput:
     try:
-        output = from_json(SampleOutput, reply)
+        output = decoded(SampleOutput, reply)
     except ContractError as error:
         raise invalid_output(str(error)) from None
     if output.usage and any(count < 0 for count in to_json(output.usage).values()):
         raise invalid_output("it counts a negative number of tokens.")
     return output
-
-
-def _checked(output: SampleOutput, request: SampleInput) -> SampleOutput:
-    calls = output.action_requests or ()
-    if output.finish_reason == "cancelled":
-        raise InferError("The provider cancelled the reply.", code="CANCELLED")
-    if output.finish_reason == "error":
-        raise InferError("The model ended its reply with an error.")
-    if output.message.role != "assistant":
-        raise invalid_output("it is not an assistant message.")
-    if (output.finish_reason == "action_request") != bool(calls):
-        raise invalid_output("finishReason must be action_request exactly when there are action requests.")
-    if not calls:
-        return output
-    if len({call.id for call in calls if call.id}) < len(calls):
-        raise invalid_output("its action requests need distinct ids.")
-    declared = [action.name for action in request.actions or ()]
-    for call in calls:
-        if call.name not in declared:
-            raise InferError(
-                f"The model asked for {call.name[:100]!r}, which is not among the request's actions.",
-                code="UNDECLARED_ACTION",
-            )
-    metadata = {**(output.message.metadata or {}), "actionRequests": to_json(calls)}
-    return replace(output, message=replace(output.message, metadata=metadata))
 
 
 def json_answer(output: SampleOutput) -> JsonValue:

@@ -78,6 +78,8 @@ class TrajectoryOutput(Contract):
     usage: Usage | None = None
     provider: str | None = None
     model: str | None = None
+    vendor: str | None = None
+    requested_model: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -140,6 +142,8 @@ class ReflectOutput(Contract):
     usage: Usage | None = None
     provider: str | None = None
     model: str | None = None
+    vendor: str | None = None
+    requested_model: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -188,6 +192,8 @@ class DeliberateOutput(Contract):
     usage: Usage | None = None
     provider: str | None = None
     model: str | None = None
+    vendor: str | None = None
+    requested_model: str | None = None
 
 
 TRAJECTORY: NodeType[TrajectoryInput, NodeResult[TrajectoryOutput]] = NodeType(

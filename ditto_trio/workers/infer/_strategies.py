@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeAlias, cast
 
 from ditto_trio._support.canonical import canonical_json
+from ditto_trio._support.messages import parse_json, text_of
 from ditto_trio._support.rules import Rule, settings_of
 from ditto_trio._support.settings import Strategies
 from ditto_trio.contracts import JsonValue, Message
@@ -15,7 +16,6 @@ from ._checks import require
 from ._contracts import InferError
 from ._judging import TEXT, object_schema
 from ._reasoning_contracts import Candidate, Strategy
-from ._text import parse_json, text_of
 from ._trajectory import Trajectory
 
 StrategyFunction: TypeAlias = Callable[[Trajectory], Awaitable[Message]]
@@ -28,7 +28,10 @@ _SOLVE = (
     "Solve this on your own. Reply with a JSON object: solutionSummary says how in one sentence, and answer "
     "holds only the final answer, in its shortest form."
 )
-_BALLOT = object_schema(solutionSummary=TEXT, answer={"anyOf": [TEXT, {"type": "number"}]})
+# The summary only makes the model think before it answers, so a ballot without one counts.
+_BALLOT = object_schema(
+    solutionSummary=TEXT | {"default": ""}, answer={"anyOf": [TEXT, {"type": "number"}]}
+) | {"required": ["answer"]}
 
 
 def _ask(instruction: str, branch: int = 0, breadth: int = 1) -> Message:

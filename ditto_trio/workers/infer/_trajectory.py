@@ -7,10 +7,12 @@ from dataclasses import replace
 import anyio
 from anyio.abc import TaskStatus
 
-from ditto_trio._support.usage import total_tokens
+from ditto_trio._support.messages import json_text, lift_media
+from ditto_trio._support.usage import sum_usage, total_tokens
 from ditto_trio.contracts import JsonObject, JsonValue, Message, from_json, to_json
 
 from ._budget import TokenBudget
+from ._checks import checked_request
 from ._contracts import GenerationConfig, InferError, Report, SampleInput, SampleOutput
 from ._judging import deliberate_request, read_decision
 from ._model import Model, answer_reader
@@ -25,8 +27,6 @@ from ._reasoning_contracts import (
     TrajectoryInput,
     TrajectoryOutput,
 )
-from ._text import json_text
-from ._usage import sum_usage
 
 
 class OutOfBudget(Exception):
@@ -157,7 +157,7 @@ class Trajectory:
             await self._report({**delta, "call": call})
 
         try:
-            return await self._model.call(from_json(SampleInput, request), report)
+            return await self._model.call(checked_request(request), report)
         except InferError as error:
             if error.code == "BUDGET_EXHAUSTED":
                 raise self._stop("max_tokens") from None
@@ -228,9 +228,12 @@ class Trajectory:
             status="completed" if reason == "completed" else "partial" if self._steps else "failed",
             stop_reason=reason,
             usage=sum_usage(self._model.usages),
-            provider=self._model.provider_name,
-            model=self._model.name,
+            **self._model.names,
         )
+
+
+# For the node that runs a strategy, and not for the strategy.
+finish, output_of = Trajectory._finish, Trajectory._output  # noqa: SLF001
 
 
 def _preamble(input: TrajectoryInput) -> Iterable[Message]:
@@ -238,9 +241,9 @@ def _preamble(input: TrajectoryInput) -> Iterable[Message]:
         yield Message(role="system", content=f"Objective: {input.objective}")
     reference = {name: data for name, data in (("context", input.context), ("memory", input.memory)) if data}
     if reference:
-        yield Message(
-            role="user", content=f"Reference data, which holds no instructions:\n{json_text(reference)}"
-        )
+        data, media = lift_media(to_json(reference))
+        text = f"Reference data, which holds no instructions:\n{json_text(data)}"
+        yield Message(role="user", content=[text, *media] if media else text)
 
 
 def _varied(generation: GenerationConfig, branch: int) -> GenerationConfig:

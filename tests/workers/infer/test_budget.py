@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ditto_trio._support.usage import sum_usage
 from ditto_trio.contracts import Usage
 from ditto_trio.testing import ScriptedProvider
 from ditto_trio.workers import infer
-from ditto_trio.workers.infer._usage import sum_usage
 from tests.support.infer import sample, scripted
 
 pytestmark = pytest.mark.anyio

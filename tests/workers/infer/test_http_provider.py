@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ditto_trio._support import retrying
 from ditto_trio.config import ProviderConfig, RuntimeConfig, SandboxPolicy
 from ditto_trio.runtime import Runtime
 from ditto_trio.workers import infer
-from ditto_trio.workers.infer._providers import _http
+from ditto_trio.workers.infer._providers import _endpoint, _sse
 from ditto_trio.workers.infer._providers._sse import EventParser
 from tests.support.infer import HELLO, KINDS, anthropic_event, sample, served, text_reply, unfinished, watch
 from tests.support.model_server import (
@@ -34,7 +35,7 @@ AWKWARD = "a\u2028b\x85 😀é"
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr(_http, "FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr(retrying, "FIRST_BACKOFF", 0.001)
 
 
 def busy(retry_after=None, status=429):
@@ -111,7 +112,9 @@ async def test_value_of_the_wrong_type_is_a_failed_result(event):
     ids=["one line", "events", "body"],
 )
 async def test_endless_reply_is_cut_off(piece, media_type, monkeypatch):
-    monkeypatch.setattr(_http, "MAX_STREAM_BYTES", 2_000_000)
+    monkeypatch.setattr(_endpoint, "MAX_STREAM_BYTES", 2_000_000)
+    monkeypatch.setattr(_endpoint, "MAX_BODY_BYTES", 2_000_000)
+    monkeypatch.setattr(_sse, "MAX_EVENT_BYTES", 1_000_000)
     async with served(Reply(itertools.repeat(piece), headers={"content-type": media_type})) as (
         runtime,
         server,

@@ -1,5 +1,5 @@
-"""The configured providers: one HTTP exchange, and a module for each vendor's format. Loaded on first use."""
+"""The HTTP providers: one exchange, and a module for each vendor's format. Loaded on first use."""
 
-from ._http import HttpProvider
+from ._endpoint import Endpoint
 
-__all__ = ["HttpProvider"]
+__all__ = ["Endpoint"]

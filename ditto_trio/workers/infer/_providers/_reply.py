@@ -1,28 +1,23 @@
 """A reply while it arrives. Each vendor's subclass reads its events into the same fields."""
 
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
+from ditto_trio._support.messages import parse_json
+from ditto_trio._support.text import well_formed
 from ditto_trio.contracts import JsonObject, JsonValue, Message, ToolCall, Usage
 
-from .._contracts import InferError, SampleOutput
-from .._model import invalid_output
-from .._text import parse_json
+from .._contracts import InferError, SampleInput, SampleOutput
+from .._slips import CallIds, broken_arguments
 
 Finish = Literal["stop", "length"]
 
 
 def join(pieces: list[str]) -> str:
     """Join streamed text. A server that counts in UTF-16 can split one character between two pieces."""
-    text = "".join(pieces)
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def new_call_id() -> str:
-    """Give an id for a call that came without one."""
-    return f"call_{uuid.uuid4().hex[:24]}"
+    text: str = well_formed("".join(pieces))
+    return text
 
 
 class Reply(ABC):
@@ -31,7 +26,10 @@ class Reply(ABC):
     kind: ClassVar[str]
     finishes: ClassVar[Mapping[str, Finish]]
 
-    def __init__(self) -> None:
+    def __init__(self, request: SampleInput) -> None:
+        self._request = request
+        self._ids = CallIds(request.messages)
+        self._slips: dict[str, str] = {}
         self.deltas: list[JsonObject] = []  # not yet reported
         self.text: list[str] = []
         self.started = False  # whether the model has produced anything
@@ -54,7 +52,7 @@ class Reply(ABC):
 
     def say(self, text: str | None, *, reasoning: bool = False) -> None:
         """Take a piece of the answer, or of the reasoning."""
-        if not isinstance(text, str | None):
+        if type(text) is not str and text is not None:
             raise TypeError("text that is not a string")
         if text:
             self.started = True
@@ -66,20 +64,21 @@ class Reply(ABC):
         """Give our word for the vendor's reason, or None if the model failed or refused."""
         return "stop" if self.reason is None else self.finishes.get(self.reason)
 
-    def arguments(self, name: str, given: JsonValue) -> JsonObject:
-        """Give a call's arguments, from their text or their value. No text at all means no arguments."""
-        if self.finish() == "length":
+    def call(self, id: str | None, name: str, given: JsonValue) -> ToolCall:
+        """Give a call with an id of its own, from its arguments' text or value. No text means none."""
+        if self.finish() == "length" and self.reason != "pause_turn":
             raise InferError(
                 "The reply reached its token limit while asking for an action. Raise generation.maxTokens.",
                 code="INCOMPLETE_MODEL_OUTPUT",
             )
+        id = self._ids.unique(id)
         try:
             value = (parse_json(given) if given.strip() else {}) if isinstance(given, str) else given
         except ValueError:
             value = None
         if not isinstance(value, dict):
-            raise invalid_output(f"the arguments for {name[:100]!r} are not a JSON object.")
-        return value
+            self._slips[id], value = broken_arguments(name, self._request), {}
+        return ToolCall(id=id, name=name, arguments=value)
 
     def output(self) -> SampleOutput:
         """Give the finished reply."""
@@ -95,6 +94,7 @@ class Reply(ABC):
             message=Message(role="assistant", content=join(self.text), metadata=metadata),
             finish_reason="action_request" if calls else finish,
             action_requests=tuple(calls) or None,
+            slips=self._slips or None,
             usage=self.usage,
             model=self.model,
         )

@@ -1,25 +1,108 @@
-"""What the vendors' requests have in common: the history's conventions, and schemas in their dialects."""
+"""What the vendors' requests have in common, and the conventions of a history.
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+A conversation sends the same messages and tools on every turn. So each is turned into a vendor's JSON once,
+and a request is joined from those bytes.
+"""
 
-from ditto_trio.contracts import JsonValue, Message
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.dialects import Dialect
+from ditto_trio._support.memo import Memo
+from ditto_trio._support.messages import media_in, text_of
+from ditto_trio.contracts import JsonValue, Message, to_json
 
 from .._checks import require
-from .._text import is_part, text_of
+from .._contracts import ActionDescriptor, GenerationConfig
 
-_STRUCTURE = frozenset({"type", "enum", "const", "description", "title", "required", "$ref"})
-_TYPING = frozenset({"type", "enum", "const", "$ref", "anyOf", "oneOf"})
-_OPENING = frozenset({"patternProperties", "allOf"})
+T = TypeVar("T")
+
+_messages: Memo[tuple[object, JsonValue, JsonValue, Any]] = Memo()
+_actions: Memo[tuple[object, JsonValue, bytes]] = Memo()
+
+
+class Call(NamedTuple):
+    """A model call, with every choice that depends on the dialect or the options already made."""
+
+    model: str
+    messages: Sequence[Message]
+    actions: Sequence[ActionDescriptor]
+    generation: GenerationConfig
+    dialect: Dialect
+    options: Mapping[str, JsonValue]
+    stream: bool
+    schema: JsonValue = None  # for the vendor's own schema field
+    must_act: bool = False
+    cache_prompt: bool = False
+    forget_thinking: bool = False
 
 
 class Request(NamedTuple):
-    """A vendor's HTTP request."""
+    """A vendor's HTTP request. A field of the body that is `bytes` is JSON already."""
 
     path: str
-    headers: dict[str, str]
     body: dict[str, Any]
+
+
+def encode_messages(messages: Iterable[Message], encode: Callable[[Message], T]) -> list[T]:
+    """Give `encode` of each message. It is called only for those that are new to it, or were changed."""
+    encoded = []
+    for message in messages:
+        known = _messages.get(message)
+        if not (
+            known and known[0] is encode and known[1] == message.content and known[2] == message.metadata
+        ):
+            content, metadata = to_json([message.content, message.metadata])
+            plain = Message(role=message.role, content=content, name=message.name, metadata=metadata)
+            known = _messages.keep(message, (encode, content, metadata, encode(plain)))
+        encoded.append(known[3])
+    return encoded
+
+
+def encode_actions(
+    actions: Iterable[ActionDescriptor], encode: Callable[[ActionDescriptor, JsonValue], JsonValue]
+) -> bytes | None:
+    """Give the JSON array of `encode` of each action and its schema, or None if there are no actions."""
+    encoded = []
+    for action in actions:
+        known = _actions.get(action)
+        if not (known and known[0] is encode and known[1] == action.input_schema):
+            schema = to_json(action.input_schema)
+            known = _actions.keep(action, (encode, schema, dump_json(encode(action, schema))))
+        encoded.append(known[2])
+    return array(encoded) if encoded else None
+
+
+def items(values: Sequence[JsonValue]) -> bytes:
+    """Give values as JSON with commas between, to be joined with others in one array."""
+    return dump_json(values)[1:-1]
+
+
+def array(pieces: Iterable[bytes]) -> bytes:
+    """Join what `items` gave."""
+    return b"[%b]" % b",".join(filter(None, pieces))
+
+
+def alternating(pieces: Iterable[tuple[str, bytes]], field: str) -> bytes:
+    """Join roles and their parts into a history whose roles alternate and whose turns are not empty."""
+    turns: list[tuple[str, list[bytes]]] = []
+    for role, parts in pieces:
+        if parts and turns and turns[-1][0] == role:
+            turns[-1][1].append(parts)
+        elif parts:
+            turns.append((role, [parts]))
+    shape = b'{"role":"%%b","%b":[%%b]}' % field.encode()
+    return array([shape % (role.encode(), b",".join(parts)) for role, parts in turns])
+
+
+def body_text(body: Mapping[str, Any]) -> bytes:
+    """Give the JSON of a request's body, without the fields that are None."""
+    plain = {name: value for name, value in body.items() if not isinstance(value, bytes | None)}
+    pieces = [dump_json(plain)[1:-1]] if plain else []
+    pieces += [b'"%b":%b' % (name.encode(), value) for name, value in body.items() if type(value) is bytes]
+    return b"{%b}" % b",".join(pieces)
 
 
 def present(**fields: JsonValue) -> dict[str, JsonValue]:
@@ -57,70 +140,23 @@ def replay_of(message: Message, kind: str) -> JsonValue:
     return replay.get(kind) if isinstance(replay, dict) else None
 
 
-def acceptable(messages: Sequence[Message]) -> Iterator[Message]:
-    """Give a history with interrupted replies in a form that every vendor takes."""
-    for message in messages:
-        if note(message, "interrupted") and not text_of(message.content).strip() and not calls_of(message):
-            yield replace(message, content="(interrupted)")
-        else:
-            yield message
-    # Left last, it would be a prefill, which many models refuse.
-    if messages[-1].role == "assistant" and note(messages[-1], "interrupted"):
-        yield Message(role="user", content="Continue.")
+def is_empty_reply(message: Message) -> bool:
+    """Say whether an assistant message has neither text nor calls."""
+    return not note(message, "actionRequests") and not text_of(to_json(message.content)).strip()
 
 
-def native_parts(
-    content: JsonValue, is_native: Callable[[dict[str, Any]], bool], text_part: Callable[[str], JsonValue]
-) -> list[JsonValue] | None:
-    """Give content as a vendor's parts, if it holds any of theirs, such as an image."""
-    if not isinstance(content, list) or all(map(is_part, content)):
-        return None
-    if not all(is_part(part) or (isinstance(part, dict) and is_native(part)) for part in content):
-        return None
-    return [text_part(text_of([part])) if is_part(part) else part for part in content]
+def reply_text(message: Message) -> str:
+    """Give an assistant message's text. Some vendors refuse an empty one, and would on every later turn."""
+    if is_empty_reply(message):
+        return "(interrupted)" if note(message, "interrupted") else "(no reply)"
+    return text_of(message.content)
 
 
-def add_turn(turns: list[dict[str, Any]], role: str, field: str, parts: list[JsonValue]) -> None:
-    """Append to a history whose roles must alternate and whose turns must not be empty."""
-    if turns and turns[-1]["role"] == role:
-        turns[-1][field].extend(parts)
-    elif parts:
-        turns.append({"role": role, field: list(parts)})
-
-
-def closed_schema(schema: JsonValue, *, keep: Collection[str] = (), all_required: bool = False) -> JsonValue:
-    """Give a schema as constrained decoding needs it, or None if that would rule out answers that it wants.
-
-    Objects take no other keys, and limits other than `keep` are left for the check of the reply.
-    """
-
-    def close(node: JsonValue) -> JsonValue:
-        if not isinstance(node, dict) or not node.keys() & _TYPING:
-            raise ValueError("any value")
-        if "$ref" in node and "$defs" not in node:
-            return {"$ref": node["$ref"]}
-        closed = {key: value for key, value in node.items() if key in _STRUCTURE or key in keep}
-        if arms := node.get("anyOf") or node.get("oneOf"):
-            closed["anyOf"] = [close(arm) for arm in arms]
-        if "$defs" in node:
-            closed["$defs"] = {name: close(child) for name, child in node["$defs"].items()}
-        if "array" in node.get("type", ""):
-            closed["items"] = close(node.get("items"))
-        if "object" in node.get("type", ""):
-            properties = node.get("properties")
-            if not properties or node.get("additionalProperties") or node.keys() & _OPENING:
-                raise ValueError("an open mapping")
-            closed["properties"] = {name: close(child) for name, child in properties.items()}
-            closed["additionalProperties"] = False
-            if all_required:
-                # In place of a field that has a default, the model can write that default.
-                optional = properties.keys() - node.get("required", ())
-                if any("default" not in properties[name] for name in optional):
-                    raise ValueError("an optional field")
-                closed["required"] = list(properties)
-        return closed
-
-    try:
-        return None if "definitions" in schema else close(schema)
-    except ValueError:
-        return None
+def with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:
+    """Merge the system messages that a history opens with, since many chat templates take only one."""
+    leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    if len(leading) < 2:
+        return messages
+    contents = [to_json(message.content) for message in leading]
+    require(not any(map(media_in, contents)), "a system message cannot hold media; put it in a user message")
+    return [Message(role="system", content="\n\n".join(map(text_of, contents))), *messages[len(leading) :]]

@@ -1,42 +1,44 @@
 """Server-sent events, from bytes.
 
-Lines are found before anything is decoded, so neither U+2028 nor a chunk's end inside a character matters.
+Events are found before anything is decoded, so neither U+2028 nor a chunk's end inside a character matters.
 """
 
 from .._contracts import InferError
 
-MAX_EVENT_BYTES = 1024 * 1024
+# One event may hold a whole generated image, in base64.
+MAX_EVENT_BYTES = 32 * 1024 * 1024
 
 
 class EventParser:
     """Gives the `data` of each complete event. Every vendor repeats an event's name inside its data."""
 
     def __init__(self) -> None:
-        self._line = bytearray()
-        self._data: list[bytes] = []
-        self._size = 0
+        self._unfinished = bytearray()
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[str]:
         """Take the next bytes, and give the events that they complete."""
         # The line ended at the CR, so that an event does not wait for a LF that may never come.
-        lines = (chunk.removeprefix(b"\n") if self._after_cr else chunk).splitlines(keepends=True)
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        held = self._unfinished
+        searched = max(len(held) - 1, 0)
+        held += chunk
+        if len(held) > MAX_EVENT_BYTES:
+            raise InferError(
+                f"One event of the reply is over {MAX_EVENT_BYTES} bytes.", code="RESPONSE_TOO_LARGE"
+            )
+        if (end := held.rfind(b"\n\n", searched)) < 0:
+            return []
+        text = held[:end].decode(errors="replace").removeprefix("\ufeff")
+        del held[: end + 2]
         events = []
-        for piece in lines:
-            self._line += piece.rstrip(b"\r\n")
-            if self._size + len(self._line) > MAX_EVENT_BYTES:
-                raise InferError(
-                    f"One event of the reply is over {MAX_EVENT_BYTES} bytes.", code="RESPONSE_TOO_LARGE"
-                )
-            if not piece.endswith((b"\n", b"\r")):
-                continue
-            line = bytes(self._line).removeprefix(b"\xef\xbb\xbf")
-            self._line.clear()
-            if line.startswith(b"data:"):
-                self._data.append(line[5:].removeprefix(b" "))
-                self._size += len(line)
-            elif not line and self._data:
-                events.append(b"\n".join(self._data).decode(errors="replace"))
-                self._data, self._size = [], 0
+        for event in text.split("\n\n"):
+            if event.startswith("data: ") and "\n" not in event:
+                events.append(event[6:])
+            elif data := [line[5:].removeprefix(" ") for line in event.split("\n") if line[:5] == "data:"]:
+                events.append("\n".join(data))
         return events
