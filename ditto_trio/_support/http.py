@@ -10,43 +10,23 @@ Redirects are never followed, and nothing is retried. Errors quote neither the r
 import functools
 import time
 import zlib
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import anyio
 
-from .waiting import run_despite_cancel
+from .http_routes import KEEP_ALIVE, Origin, is_loaded, load, parse_url, translate
+from .http_routes import HttpError as HttpError
+from .waiting import in_thread, run_despite_cancel
 
 if TYPE_CHECKING:
     import ssl
 
     import httpx
 
-# Under the five seconds after which common servers hang up, so that a request does not race with that.
-_KEEP_ALIVE = 4.0
 _PIECE = 65536
 _DEFAULT_HEADERS = {"accept-encoding": "identity", "user-agent": "ditto-trio"}
-
-Failure = Literal["invalid", "connect", "silent", "broken", "too_large"]
-
-
-class HttpError(Exception):
-    """An exchange that failed. The message is a clause that is safe to show to anyone.
-
-    `kind` is `"invalid"` (the URL or a header), `"connect"`, `"silent"` (`idle_timeout` passed), `"broken"`
-    (cut off, or not HTTP) or `"too_large"`.
-    """
-
-    def __init__(self, kind: Failure, message: str) -> None:
-        super().__init__(message)
-        self.kind = kind
-
-    @property
-    def sent(self) -> bool:
-        """Whether the server may have received the request."""
-        return self.kind not in ("invalid", "connect")
 
 
 class HttpResponse:
@@ -62,12 +42,14 @@ class HttpResponse:
         self._inflater = (
             None if self._encoding in ("identity", "") else zlib.decompressobj(32 + zlib.MAX_WBITS)
         )
-        self._complete = False
+        self.complete = False
 
-    async def receive(self) -> bytes:
+    def receive(self) -> Awaitable[bytes]:
         """Give the next piece of the body, decompressed, or `b""` at its end."""
-        if self._inflater is None:
-            return await self._receive_raw()
+        return self._receive_raw() if self._inflater is None else self._receive_inflated()
+
+    async def _receive_inflated(self) -> bytes:
+        assert self._inflater is not None
         while True:
             await anyio.lowlevel.checkpoint()
             raw = self._inflater.unconsumed_tail or await self._receive_raw()
@@ -99,11 +81,16 @@ class HttpResponse:
                 if chunk:
                     return chunk
         except Exception as error:
-            raise _translate(error) from None
-        self._complete = True
+            raise translate(error) from None
+        self.complete = True
         return b""
 
-    async def _abandon(self) -> None:
+    async def aclose(self) -> None:
+        """Let go of a body that has been read to its end."""
+        await self._response.aclose()
+
+    async def abandon(self) -> None:
+        """Let go of a body at any point."""
         # The body is a chain of async generators, and closing the outermost leaves the rest to the garbage
         # collector. A cancellation raised at the innermost's next read unwinds them all.
         with anyio.CancelScope() as scope, suppress(HttpError):
@@ -112,32 +99,6 @@ class HttpResponse:
             while skipped <= 4 * _PIECE and (chunk := await self._receive_raw()):
                 skipped += len(chunk)
         await self._response.aclose()
-
-
-class _Origin:
-    """How to reach one scheme, host and port, and the idle transports that lead there, oldest first."""
-
-    def __init__(self, url: "httpx.URL", tls: "ssl.SSLContext | None") -> None:
-        """Import, and read certificates and the environment: this blocks."""
-        import ssl
-        import urllib.request
-
-        import httpcore  # noqa: F401  (httpx would import it on the event loop)
-        import httpx
-
-        proxies = urllib.request.getproxies_environment()
-        direct = url.host in ("localhost", "127.0.0.1", "::1")
-        direct = direct or urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies)  # type: ignore[attr-defined]
-        proxy = None if direct else proxies.get(url.scheme) or proxies.get("all")
-        if tls is None:
-            tls = _default_tls() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self.idle: deque[tuple[float, httpx.AsyncHTTPTransport]] = deque()
-        self.new_transport: Callable[[], httpx.AsyncHTTPTransport] = functools.partial(
-            httpx.AsyncHTTPTransport,
-            verify=tls,
-            proxy=proxy if not proxy or "://" in proxy else f"http://{proxy}",
-            limits=httpx.Limits(max_connections=1, keepalive_expiry=_KEEP_ALIVE),
-        )
 
 
 class HttpClient:
@@ -158,8 +119,8 @@ class HttpClient:
         self._tls = tls
         self._slots = anyio.Semaphore(max_connections)
         self._preparing = anyio.Lock()
-        self._origins: dict[tuple[str, bytes], _Origin] = {}
-        self._routes: dict[str, tuple[httpx.URL, _Origin]] = {}
+        self._origins: dict[tuple[str, bytes], Origin] = {}
+        self._routes: dict[str, tuple[httpx.URL, Origin]] = {}
         self._closed = False
 
     @asynccontextmanager
@@ -187,12 +148,12 @@ class HttpClient:
             target, origin = self._routes.get(url) or await self._route(url)
             timeout = {"connect": connect_timeout, "read": idle_timeout, "write": idle_timeout, "pool": None}
             if self._client is None:
-                exchange.transport = await _borrow(origin)
+                exchange.transport, exchange.by_proxy = await _borrow(origin), origin.proxy is not None
             headers = {**_DEFAULT_HEADERS, **(headers or {})}
             response = await exchange.send(self._client, method, target, headers, content, timeout)
             yield response
-            if response._complete:
-                await response._response.aclose()
+            if response.complete:
+                await response.aclose()
                 if exchange.transport is not None and not self._closed:
                     origin.idle.append((time.monotonic(), exchange.transport))
                     exchange.transport = None
@@ -213,7 +174,8 @@ class HttpClient:
                 while origin.idle:
                     await origin.idle.pop()[1].aclose()
 
-        await run_despite_cancel(close_idle)
+        if any(origin.idle for origin in self._origins.values()):
+            await run_despite_cancel(close_idle)
 
     async def __aenter__(self) -> "HttpClient":
         return self
@@ -221,19 +183,19 @@ class HttpClient:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    async def _route(self, url: str) -> "tuple[httpx.URL, _Origin]":
-        async with self._preparing:
-            if url in self._routes:
-                return self._routes[url]
-            # The first parse imports httpx, which takes a tenth of a second.
-            target = _parse(url) if self._origins else await anyio.to_thread.run_sync(_parse, url)
-            key = (target.scheme, target.netloc)
-            if key not in self._origins:
-                self._origins[key] = await anyio.to_thread.run_sync(_Origin, target, self._tls)
-            if len(self._routes) >= 256:
-                self._routes.clear()
-            route = self._routes[url] = (target, self._origins[key])
-            return route
+    async def _route(self, url: str) -> "tuple[httpx.URL, Origin]":
+        if not is_loaded(url):
+            async with self._preparing:
+                if not is_loaded(url):
+                    await in_thread(functools.partial(load, url))
+        target = parse_url(url)
+        key = (target.scheme, target.netloc)
+        if key not in self._origins:
+            self._origins[key] = Origin(target, self._tls)
+        if len(self._routes) >= 256:
+            self._routes.clear()
+        route = self._routes[url] = (target, self._origins[key])
+        return route
 
 
 class _Exchange:
@@ -242,6 +204,7 @@ class _Exchange:
     transport: "httpx.AsyncHTTPTransport | None" = None
     response: HttpResponse | None = None
     socket: Any = None
+    by_proxy = False
     finished = False
 
     async def send(
@@ -271,7 +234,7 @@ class _Exchange:
                 request.stream = _body_type()(content)
                 response = await self.transport.handle_async_request(request)
         except Exception as error:
-            raise _translate(error) from None
+            raise translate(error, by_proxy=self.by_proxy) from None
         self.response = HttpResponse(response)
         return self.response
 
@@ -283,15 +246,15 @@ class _Exchange:
     async def abort(self) -> None:
         try:
             if self.response is not None:
-                await self.response._abandon()
+                await self.response.abandon()
         finally:
             for held in (self.transport, self.socket):
                 if held is not None:
                     await held.aclose()
 
 
-async def _borrow(origin: _Origin) -> "httpx.AsyncHTTPTransport":
-    while origin.idle and origin.idle[0][0] < time.monotonic() - _KEEP_ALIVE:
+async def _borrow(origin: Origin) -> "httpx.AsyncHTTPTransport":
+    while origin.idle and origin.idle[0][0] < time.monotonic() - KEEP_ALIVE:
         await origin.idle.popleft()[1].aclose()
     return origin.idle.pop()[1] if origin.idle else origin.new_transport()
 
@@ -317,47 +280,3 @@ def _body_type() -> "Callable[[bytes | None], httpx.AsyncByteStream]":
             return piece
 
     return Body
-
-
-@functools.cache
-def _default_tls() -> "ssl.SSLContext":
-    import httpx
-
-    return httpx.create_ssl_context()
-
-
-def _parse(url: str) -> "httpx.URL":
-    import httpx
-
-    with suppress(httpx.InvalidURL, UnicodeError):
-        target = httpx.URL(url)
-        if target.scheme in ("http", "https") and target.host and 0 <= (target.port or 0) < 65536:
-            return target
-    raise HttpError("invalid", "the address is not an http:// or https:// URL")
-
-
-def _translate(error: Exception) -> Exception:
-    """Put a failure in our own words: httpx's may quote a header that holds a key."""
-    import socket
-    import ssl
-
-    import httpx
-
-    if isinstance(error, httpx.LocalProtocolError | UnicodeError):
-        return HttpError("invalid", "a header, such as the key, holds a character that HTTP does not allow")
-    if isinstance(error, httpx.ConnectTimeout):
-        return HttpError("connect", "the connection was not accepted in time")
-    if isinstance(error, httpx.ConnectError | httpx.ProxyError):
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, ssl.SSLError | socket.gaierror):
-            cause = cause.__cause__ or cause.__context__
-        if isinstance(cause, ssl.SSLError):
-            return HttpError("connect", f"TLS failed ({cause.reason})")
-        return HttpError(
-            "connect", "the host's name was not found" if cause else "the connection was refused"
-        )
-    if isinstance(error, httpx.TimeoutException):
-        return HttpError("silent", "the server went silent")
-    if isinstance(error, httpx.TransportError | OSError):
-        return HttpError("broken", "the connection ended before the reply did, or the reply is not HTTP")
-    return error

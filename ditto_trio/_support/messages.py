@@ -43,14 +43,14 @@ def checked_message(message: object) -> Message:
 
     The same object gives the same result, at next to no cost, for as long as neither has been changed.
     """
-    if type(message) is Message and message.role in _ROLES and message.name is None:
-        content = message.content
-        if message.metadata is None and type(content) is str and content.isascii():
-            return message
     if not isinstance(message, Message):
         return from_json(Message, well_formed(to_json(message)))
+    content, metadata = message.content, message.metadata
+    bare = metadata is None and message.name is None and message.role in _ROLES
+    if bare and type(content) is str and content.isascii():
+        return message  # nothing in it can change
     known = _checked.get(message)
-    if known is not None and known.content == message.content and known.metadata == message.metadata:
+    if known is not None and known.content == content and known.metadata == metadata:
         return known
     plain = well_formed(to_json(message))
     name, metadata = plain.get("name"), plain.get("metadata")

@@ -24,15 +24,16 @@ _VENDORS = {
     "anthropic": ("anthropic", "https://api.anthropic.com/v1"),
     "gemini": ("gemini", "https://generativelanguage.googleapis.com/v1beta"),
 }
-# The start of a name that early versions of the TypeScript Ditto read, and what has taken its place.
+# Names that early versions of the TypeScript Ditto read, and what has taken their place.
 _RENAMED = {
-    "DITTO_PROVIDER": "DITTO_SHARED_PROVIDER",
-    "DITTO_MODEL": _MODEL,
-    "DITTO_ALLOW_": PERMISSION_PREFIX,
-    "DITTO_ENV": "DITTO_RUNTIME_ENV",
-    "DITTO_WORKSPACE": "DITTO_RUNTIME_WORKSPACE",
+    r"DITTO_(PROVIDERS|PROVIDER_.+)": r"DITTO_SHARED_\1",
+    r"DITTO_(MODEL|MODEL_PROVIDER)": r"DITTO_WORKER_INFER_\1",
+    r"DITTO_(ALLOW_.+)": r"DITTO_SHARED_SANDBOX_\1",
+    r"DITTO_(ENV|WORKSPACE)": r"DITTO_RUNTIME_\1",
+    r"DITTO_WORKER_TOKEN": "DITTO_TRANSPORT_HTTP_WORKER_TOKEN",
+    r"DITTO_TIMEOUT_MS": "runtime.timeoutMs in ditto.yaml",
+    r"DITTO_MAX_TURNS": "runtime.maxTurns in ditto.yaml",
 }
-_MOVED_TO_THE_FILE = {"DITTO_TIMEOUT_MS": "runtime.timeoutMs", "DITTO_MAX_TURNS": "runtime.maxTurns"}
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(
     ("false", "0", "no", "off"), False
 )
@@ -64,13 +65,10 @@ def load_config(
 
 
 def _warn_of_legacy_names(env: Mapping[str, str]) -> None:
-    advice = {name: f"{key} in ditto.yaml" for name, key in _MOVED_TO_THE_FILE.items() if name in env}
     for name in env:
         for old, new in _RENAMED.items():
-            if name.startswith(old) and (today := new + name.removeprefix(old)) not in env:
-                advice[name] = today
-    for name, today in advice.items():
-        warnings.warn(f"{name} is an old name, and is ignored. Set {today}.", stacklevel=3)
+            if (match := re.fullmatch(old, name)) and (today := match.expand(new)) not in env:
+                warnings.warn(f"{name} is an old name, and is ignored. Set {today}.", stacklevel=3)
 
 
 def _names(text: str) -> list[str]:

@@ -2,7 +2,9 @@ import asyncio
 import gc
 import gzip
 import itertools
+import socket
 import ssl
+import sys
 import tracemalloc
 
 import anyio
@@ -155,6 +157,40 @@ async def test_proxy_named_by_the_environment_is_used(monkeypatch):
         monkeypatch.setenv("no_proxy", "")
         assert await fetch(http, "http://models.invalid/v1") == (200, b"pong")
     assert proxy.requests[0].target == "http://models.invalid/v1"
+
+
+@pytest.mark.parametrize(
+    ("proxy", "reason"),
+    [
+        ("{refusing}", "refused to connect (HTTP 407)"),
+        ("http://me:hunter2@127.0.0.1:{closed}", "proxy that the environment names cannot be reached"),
+        ("socks5://me:hunter2@127.0.0.1:{closed}", 'pip install "httpx[socks]"'),
+        ("socks://me:hunter2@127.0.0.1:{closed}", "not an http://, https:// or socks5:// URL"),
+    ],
+)
+async def test_trouble_with_a_proxy_is_named_without_its_password(monkeypatch, proxy, reason):
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv("no_proxy", "")
+    async with serve(Reply(status=407)) as refusing, HttpClient() as http:
+        monkeypatch.setenv("https_proxy", proxy.format(refusing=refusing.origin, closed=free_port()))
+        # 127.0.0.1 itself is never reached through a proxy.
+        with socket.create_server(("127.0.0.2", 0)) as target, pytest.raises(HttpError) as caught:
+            await fetch(http, f"https://127.0.0.2:{target.getsockname()[1]}")
+    assert (reason in str(caught.value), "hunter2" in str(caught.value), caught.value.sent) == (
+        True,
+        False,
+        False,
+    )
+
+
+@pytest.mark.parametrize(("content", "reason"), [(None, "No such file"), ("hello", "no PEM certificate")])
+async def test_unusable_certificate_file_is_named(monkeypatch, tmp_path, content, reason):
+    if content:
+        (tmp_path / "ca.pem").write_text(content)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    async with serve(Reply()) as server, HttpClient() as http:
+        with pytest.raises(HttpError, match=f"SSL_CERT_FILE .*ca.pem.*{reason}"):
+            await fetch(http, server.url.replace("http", "https"))
 
 
 async def test_gzip_is_decoded_however_it_is_split():

@@ -15,6 +15,8 @@ shared:
     my-llm:
       maxTokensField: max_tokens
       maxRetries: 5
+      requestsPerMinute: 30
+      dialect: {vendor: mistral, streamOptions: true}
       idleTimeoutMs: 7000
       options:
         user: Zoë

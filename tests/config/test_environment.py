@@ -82,3 +82,19 @@ def test_a_wrong_variable_is_named_and_its_value_is_not(variable, value, expecte
         load_config(env={**ENABLED, variable: value})
     assert expected in str(raised.value)
     assert "SECRET" not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("DITTO_PROVIDERS", "DITTO_SHARED_PROVIDERS"),
+        ("DITTO_PROVIDER_A_API_KEY", "DITTO_SHARED_PROVIDER_A_API_KEY"),
+        ("DITTO_MODEL_PROVIDER", "DITTO_WORKER_INFER_MODEL_PROVIDER"),
+        ("DITTO_ALLOW_TOOLS", "DITTO_SHARED_SANDBOX_ALLOW_TOOLS"),
+        ("DITTO_TIMEOUT_MS", "runtime.timeoutMs"),
+    ],
+)
+def test_legacy_variable_is_ignored_with_a_warning_that_names_todays(old, new):
+    with pytest.warns(UserWarning, match=f"{old} is an old name.*{new}") as caught:
+        assert load_config(env={old: "hunter2"}) == load_config(env={})
+    assert "hunter2" not in str(caught[0].message)

@@ -88,6 +88,7 @@ def test_every_key_has_its_default_and_can_be_set():
 def test_a_provider_entry_tunes_a_provider_but_enables_none():
     provider = load_config(EVERY_KEY, ENV).providers["my-llm"]
     assert (provider.max_tokens_field, provider.max_retries, provider.idle_timeout) == ("max_tokens", 5, 7)
+    assert (provider.requests_per_minute, provider.dialect["vendor"]) == (30, "mistral")
     assert provider.options == {"user": "Zoë", "thinking": {"enabled": False, "budget": 1000}}
     assert load_config(EVERY_KEY, {}).providers == {}
 

@@ -1,7 +1,7 @@
 """A real model: SmolLM2-135M-Instruct on llama.cpp. Both are set up once, in ~/.cache/ditto-trio.
 
-`llama` is the server's origin. `live_config` makes it the default provider, once through its OpenAI endpoint
-and once through its Anthropic one. The model tests the protocol, not judgement.
+`llama` is the server's origin. `live_config` makes it the default provider, once through each of its three
+endpoints. The model tests the protocol, not judgement.
 """
 
 import fcntl
@@ -95,12 +95,12 @@ def is_ready(origin):
         return False
 
 
-@pytest.fixture(params=["openai-compatible", "anthropic"])
+@pytest.fixture(params=["openai-compatible", "openai-responses", "anthropic"])
 def live_config(request, llama):
     config = load_config(
         env=provider_env(llama, request.param) | {"DITTO_SHARED_SANDBOX_ALLOW_TOOLS": "weather"}
     )
-    # llama.cpp's Anthropic endpoint ignores `output_config`, but does enforce a tool's schema.
-    options = {"structuredOutput": "tool"} if request.param == "anthropic" else {}
+    # llama.cpp's other two endpoints ignore `output_config` and `text.format`, but enforce a tool's schema.
+    options = {} if request.param == "openai-compatible" else {"structuredOutput": "tool"}
     provider = replace(config.providers["fake"], options=options, idle_timeout=240)
     return replace(config, providers={"fake": provider}, timeout=240)

@@ -38,6 +38,12 @@ async def test_text_arrives_in_pieces_with_its_usage(runtime):
     assert reply.usage.total_tokens == reply.usage.input_tokens + reply.usage.output_tokens > 10
 
 
+async def test_reply_that_is_cut_at_its_limit_says_so(runtime):
+    story = [Message(role="user", content="Write a long story about a dragon.")]
+    reply = (await sample(runtime, story, generation=infer.GenerationConfig(max_tokens=16))).unwrap()
+    assert (reply.finish_reason, reply.usage.output_tokens) == ("length", 16)
+
+
 async def test_tool_call_and_its_follow_up_turn(runtime):
     question = Message(role="user", content="What is the weather in Oslo?")
     first = (await sample(runtime, [question], actions=[WEATHER])).unwrap()

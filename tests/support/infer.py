@@ -9,6 +9,7 @@ from ditto_trio.workers import infer
 from tests.support.model_server import Reply, openai_reply, serve, sse
 
 KINDS = ["openai-compatible", "anthropic", "gemini"]
+ALL_KINDS = [*KINDS, "openai-responses"]
 HELLO = [Message(role="user", content="Hello")]
 WEATHER = infer.ActionDescriptor(
     name="weather",
@@ -106,11 +107,42 @@ def gemini_reply(*parts, reason="STOP"):
     return Reply([sse(event).replace("\n", "\r\n") for event in events])
 
 
+def responses_reply(*output, status="completed", **fields):
+    """Each piece of output is text, which is streamed, or a whole item."""
+    texts = [piece for piece in output if isinstance(piece, str)]
+    message = {
+        "type": "message",
+        "role": "assistant",
+        "content": [{"type": "output_text", "text": "".join(texts)}],
+    }
+    items = [piece for piece in output if not isinstance(piece, str)] + [message] * bool(texts)
+    usage = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
+    response = {"model": "fake-1", "output": items, "usage": usage, "incomplete_details": None, **fields}
+    events = [{"type": "response.output_text.delta", "delta": text} for text in texts]
+    events.append({"type": f"response.{status}", "response": response})
+    return Reply([sse(event, event["type"]) for event in events])
+
+
 def text_reply(kind, *pieces):
     """A reply that costs 10 tokens in and 5 out."""
+    if kind == "openai-responses":
+        return responses_reply(*pieces)
     if kind == "anthropic":
         return anthropic_reply(text_block(*pieces))
     return gemini_reply(*({"text": piece} for piece in pieces)) if kind == "gemini" else openai_reply(*pieces)
+
+
+async def sent(kind, messages=HELLO, *, answer="Hi", provider=None, **fields):
+    """Give the request that a server gets for a call."""
+    async with served(text_reply(kind, answer), kind=kind, provider=provider) as (runtime, server):
+        (await sample(runtime, messages, **fields)).unwrap()
+    return server.requests[0]
+
+
+async def answered(kind, reply, **fields):
+    """Give the result of a call that offers WEATHER and gets `reply`."""
+    async with served(reply, kind=kind) as (runtime, _):
+        return await sample(runtime, actions=[WEATHER], **fields)
 
 
 def unfinished(kind, text):

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ditto_trio._support.memo import Memo
 from ditto_trio._support.messages import checked_message
@@ -12,13 +11,13 @@ from ditto_trio._support.settings import Generation
 from ditto_trio._support.text import well_formed
 from ditto_trio.contracts import ContractError, from_json, to_json
 
-from ._contracts import ActionDescriptor, GenerationConfig, SampleInput
+from ._contracts import ActionDescriptor, GenerationConfig, ModelConfig, SampleInput
 
 T = TypeVar("T")
 
 _TARGET_NEEDS = {"tool": (), "mcp": ("server", "tool_name"), "node": ("node",)}
 
-_actions: Memo[ActionDescriptor] = Memo()
+_read: Memo[Any] = Memo()
 
 
 def require(condition: object, complaint: str) -> None:
@@ -73,24 +72,46 @@ def check_request(request: SampleInput) -> None:
 
 def decoded(type: type[T], raw: object) -> T:
     """Read a node's input. A lone surrogate, as in text that was cut inside an emoji, is replaced."""
-    return from_json(type, well_formed(to_json(raw)))
+    try:
+        return from_json(type, raw)
+    except ContractError:
+        return from_json(type, well_formed(to_json(raw)))
 
 
 def checked_request(raw: object) -> SampleInput:
-    """Read SAMPLE's input. Messages and actions that were read before cost next to nothing."""
-    if type(raw) is SampleInput and isinstance(raw.messages, list | tuple):
+    """Read SAMPLE's input. Messages, actions and settings that were read before cost next to nothing."""
+    if type(raw) is SampleInput and _has_usual_types(raw):
         # The long way below gives the same error, but with the place.
-        with suppress(ContractError, TypeError):
-            rest = decoded(SampleInput, replace(raw, messages=(), actions=None))
-            actions = None if raw.actions is None else [_checked_action(action) for action in raw.actions]
-            return replace(rest, messages=list(map(checked_message, raw.messages)), actions=actions)
+        with suppress(ContractError):
+            schema, metadata = well_formed(to_json([raw.output_schema, raw.metadata]))
+            return SampleInput(
+                messages=list(map(checked_message, raw.messages)),
+                model=None if raw.model is None else _remembered(ModelConfig, raw.model),
+                generation=None if raw.generation is None else _remembered(GenerationConfig, raw.generation),
+                actions=raw.actions and [_remembered(ActionDescriptor, action) for action in raw.actions],
+                output_schema=schema,
+                metadata=metadata,
+                timeout=raw.timeout,
+                cache_prompt=raw.cache_prompt,
+                keep_slips=raw.keep_slips,
+            )
     return decoded(SampleInput, raw)
 
 
-def _checked_action(action: object) -> ActionDescriptor:
-    if not isinstance(action, ActionDescriptor):
-        return decoded(ActionDescriptor, action)
-    known = _actions.get(action)
-    if known is not None and known.input_schema == action.input_schema:
-        return known
-    return _actions.keep(action, decoded(ActionDescriptor, action))
+def _has_usual_types(raw: SampleInput) -> bool:
+    return (
+        isinstance(raw.messages, (list, tuple))
+        and (raw.actions is None or isinstance(raw.actions, (list, tuple)))
+        and (raw.metadata is None or isinstance(raw.metadata, dict))
+        and (raw.timeout is None or type(raw.timeout) in (int, float))
+        and {type(raw.cache_prompt), type(raw.keep_slips)} <= {bool, type(None)}
+    )
+
+
+def _remembered(kind: type[T], value: object) -> T:
+    if type(value) is not kind:
+        return decoded(kind, value)
+    known: T | None = _read.get(value)
+    if known is None or known != value:
+        _read.keep(value, known := decoded(kind, value))
+    return known

@@ -51,7 +51,7 @@ class InferError(DittoError):
         self.usage = usage
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, weakref_slot=True)
 class ModelConfig(Contract):
     """Which model answers. What is left out comes from the worker and the configuration.
 
@@ -64,7 +64,7 @@ class ModelConfig(Contract):
     provider_options: JsonObject | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, weakref_slot=True)
 class GenerationConfig(Contract):
     """Sampling settings. Each one that is set replaces the default of that name."""
 

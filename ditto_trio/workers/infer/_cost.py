@@ -19,7 +19,7 @@ async def cost_of(reply: SampleOutput) -> float | None:
     that name. It needs the extra `cost`.
     """
     if reply.usage is None or reply.usage.cost is not None:
-        return reply.usage and reply.usage.cost
+        return reply.usage.cost if reply.usage else None
     if not await load_prices():
         with needs_extra("cost"):
             raise ModuleNotFoundError(name="genai_prices")

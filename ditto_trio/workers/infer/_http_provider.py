@@ -14,7 +14,6 @@ from ditto_trio._support.permissions import origin_of
 from ditto_trio.config import ProviderConfig
 from ditto_trio.contracts import ConfigError
 
-from ._checks import checked_request
 from ._contracts import Report, SampleInput, SampleOutput
 
 if TYPE_CHECKING:
@@ -52,6 +51,7 @@ class HttpProvider:
     def __init__(
         self,
         model: str | ProviderConfig,
+        /,
         *,
         name: str | None = None,
         env: Mapping[str, str] = os.environ,
@@ -91,7 +91,7 @@ class HttpProvider:
     async def invoke(self, request: SampleInput, report: Report, /) -> SampleOutput:
         """Answer a request, or raise `InferError`."""
         async with self._connections as http:
-            return await self._endpoint.invoke(checked_request(request), report, http)
+            return await self._endpoint.invoke(request, report, http)
 
     async def __aenter__(self) -> Self:
         await self._connections.__aenter__()

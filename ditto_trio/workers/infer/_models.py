@@ -77,14 +77,16 @@ class Models(Fallback):
             return await NodeCall(ctx, Setup(choose)).answer(SAMPLE, NodeCall.sample, input)
 
     async def __aenter__(self) -> Self:
-        for held in (self._connections, *self._over_http):
-            await held.__aenter__()
+        await self._connections.__aenter__()
+        for provider in self._over_http:
+            await provider.__aenter__()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         async with AsyncExitStack() as stack:
-            for held in (self._connections, *self._over_http):
-                stack.push_async_callback(held.__aexit__)
+            stack.push_async_exit(self._connections)
+            for provider in self._over_http:
+                stack.push_async_exit(provider)
 
 
 def _choice(

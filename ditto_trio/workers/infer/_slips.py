@@ -1,5 +1,6 @@
 """The checks on a reply. A slip is a fault that the model can mend if it is told of it."""
 
+import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -66,9 +67,15 @@ def checked_reply(output: SampleOutput, request: SampleInput) -> SampleOutput:
             slips[call.id] = _undeclared(call.name, declared, request)
         elif slip is not None:
             slips[call.id] = broken_arguments(call.name, request)
+    # A made-up name stays in the history, and vendors refuse one that no tool could have.
+    calls = tuple(c if c.name in declared else replace(c, name=_legal(c.name)) for c in calls)
     metadata = {**(output.message.metadata or {}), "actionRequests": to_json(calls)}
     message = replace(output.message, metadata=metadata)
     return replace(output, message=message, action_requests=calls, slips=slips or None)
+
+
+def _legal(name: str) -> str:
+    return re.sub(r"^(?![A-Za-z_])|[^A-Za-z0-9_-]", "_", name)[:64]
 
 
 def _undeclared(name: str, declared: Sequence[str], request: SampleInput) -> str:

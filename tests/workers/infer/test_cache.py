@@ -1,3 +1,4 @@
+import anyio
 import pytest
 import trio
 
@@ -113,3 +114,14 @@ async def test_each_replica_has_its_own_default_store():
     async with Runtime(workers=[worker]) as first, Runtime(workers=[worker]) as second:
         await write(first, key("a"))
         assert (await hits(first, "a"), await hits(second, "a")) == ("a", "")
+
+
+@pytest.mark.anyio
+async def test_full_cache_drops_an_expired_entry_before_a_live_one():
+    store = infer.InMemoryCacheStore(max_entries=2)
+    live, expiring, new = [infer.CacheKey(scope="s", key=key, namespace="") for key in "abc"]
+    await store.write(live, 1, ttl=None, tags=())
+    await store.write(expiring, 2, ttl=0.001, tags=())
+    await anyio.sleep(0.01)
+    await store.write(new, 3, ttl=None, tags=())
+    assert [(await store.lookup(key)).hit for key in (live, expiring, new)] == [True, False, True]

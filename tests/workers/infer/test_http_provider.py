@@ -14,7 +14,17 @@ from ditto_trio.runtime import Runtime
 from ditto_trio.workers import infer
 from ditto_trio.workers.infer._providers import _endpoint, _sse
 from ditto_trio.workers.infer._providers._sse import EventParser
-from tests.support.infer import HELLO, KINDS, anthropic_event, sample, served, text_reply, unfinished, watch
+from tests.support.infer import (
+    ALL_KINDS,
+    HELLO,
+    KINDS,
+    anthropic_event,
+    sample,
+    served,
+    text_reply,
+    unfinished,
+    watch,
+)
 from tests.support.model_server import (
     API_KEY,
     DROP,
@@ -57,7 +67,7 @@ def test_every_chunking_gives_the_same_events(cuts, newline):
     assert [event for chunk in chunks if chunk for event in parser.feed(chunk)] == [AWKWARD, "one\n two"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 async def test_reply_sent_byte_by_byte_is_the_same_reply(kind):
     data = "".join(text_reply(kind, AWKWARD).pieces).replace("\r\n", "\n").replace("\n", "\r\n").encode()
     result, _ = await outcome(Reply(data[n : n + 1] for n in range(len(data))), kind=kind)
@@ -69,7 +79,7 @@ async def test_character_split_between_two_events_is_whole_in_the_reply():
     assert (await outcome(Reply([*halves, sse("[DONE]")])))[0].unwrap().text == "😀"
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 @pytest.mark.parametrize("ending", [[], [DROP], ['data: {"half']])
 async def test_stream_that_ends_early_is_incomplete_and_is_not_repeated(kind, ending):
     result, server = await outcome(
@@ -130,7 +140,7 @@ async def test_silence_and_total_time_have_separate_limits():
     assert (chatty.status, chatty.error.code) == ("timeout", "TIMEOUT")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 async def test_leaving_mid_token_closes_the_connection_and_usage_is_not_zero(kind):
     budget = infer.TokenBudget(100_000)
     async with served(Reply([*unfinished(kind, "Hel"), HANG]), kind=kind, budget=budget) as (runtime, server):

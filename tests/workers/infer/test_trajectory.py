@@ -108,6 +108,12 @@ async def test_vote_counts_equal_answers_together(same):
 
 
 @pytest.mark.anyio
+async def test_ballot_without_a_summary_counts():
+    provider = ScriptedProvider({"answer": "42"}, repeat=True)
+    assert (await reason(provider, "self-consistency")).unwrap().result.content == "42"
+
+
+@pytest.mark.anyio
 async def test_tied_vote_fails_with_its_steps():
     result = await reason(ScriptedProvider(*map(ballot, "abc")), "self-consistency")
     assert (result.error.code, result.output.status, len(result.output.steps)) == (

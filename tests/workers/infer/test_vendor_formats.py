@@ -9,12 +9,15 @@ from ditto_trio.contracts import Message, ToolCall, Usage, from_json, to_json
 from ditto_trio.runtime import Runtime
 from ditto_trio.workers import context, infer
 from tests.support.infer import (
+    ALL_KINDS,
     HELLO,
     KINDS,
     WEATHER,
+    answered,
     anthropic_reply,
     gemini_reply,
     sample,
+    sent,
     served,
     text_block,
     text_reply,
@@ -45,18 +48,7 @@ class Score:
     note: str | None = None
 
 
-async def sent(kind, messages=HELLO, *, answer="Hi", provider=None, **fields):
-    async with served(text_reply(kind, answer), kind=kind, provider=provider) as (runtime, server):
-        (await sample(runtime, messages, **fields)).unwrap()
-    return server.requests[0]
-
-
-async def answered(kind, reply, **fields):
-    async with served(reply, kind=kind) as (runtime, _):
-        return await sample(runtime, actions=[WEATHER], **fields)
-
-
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 async def test_text_is_streamed_with_its_usage(kind):
     async with served(text_reply(kind, "Hel", "lo"), kind=kind) as (runtime, _):
         result, reports = await watch(runtime, infer.SAMPLE, infer.SampleInput(messages=HELLO))

@@ -12,7 +12,7 @@ from ditto_trio.contracts import JsonObject, JsonValue, Message, ToolCall, Usage
 
 from .._checks import require
 from .._contracts import ActionDescriptor, SampleInput
-from ._parts import File, Format, parts_of
+from ._parts import File, Format, parts_of, text_parts
 from ._reply import Finish, Reply, join
 from ._request import (
     Call,
@@ -177,9 +177,7 @@ def _assistant(message: Message) -> _Encoded:
     rest = [block for block in blocks if block["type"] not in _THINKING]
     # The original blocks stand for the message only as long as nobody has edited it.
     if not (rest and said == message.content and used == uses):
-        given = message.content if isinstance(message.content, list) else []
-        own = given and all(isinstance(part, dict) and part.get("type") == "text" for part in given)
-        rest = [*_without_blanks(given if own else [_FORMAT.text(reply_text(message))]), *uses]
+        rest = [*_without_blanks(text_parts(message) or [_FORMAT.text(reply_text(message))]), *uses]
         blocks = [*(block for block in replay if block["type"] in _THINKING), *rest]
     forgot = bool(replay_of(message, FORGOT_THINKING))
     return _Encoded("assistant", items(blocks), items(rest) if rest != blocks else None, forgot)

@@ -111,7 +111,7 @@ class Endpoint:
     async def invoke(
         self, request: SampleInput, report: Report, http: HttpClient, sandbox: Sandbox | None = None
     ) -> SampleOutput:
-        """Answer a request that has been checked."""
+        """Answer a request."""
         call, wraps = self._plan(request)
         if sandbox is not None:
             sandbox.require("network", self.config.base_url)

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 from ditto_trio._support.dialects import Dialect
@@ -11,7 +12,7 @@ from ditto_trio._support.messages import json_text, parse_json, text_of
 from ditto_trio.contracts import JsonValue, Message, ToolCall, Usage
 
 from .._contracts import ActionDescriptor, InferError, SampleInput
-from ._parts import File, Format, parts_of, split_result
+from ._parts import File, Format, parts_of, split_result, text_parts
 from ._reply import Finish, Reply, join
 from ._request import (
     Call,
@@ -51,6 +52,9 @@ class _Encoded(NamedTuple):
     media: bytes = b""  # of a tool's result, which can hold only text
 
 
+_MESSAGE, _MEDIA = attrgetter("message"), attrgetter("media")
+
+
 def build(call: Call) -> Request:
     """Give the HTTP request for a call."""
     generation, dialect, messages = call.generation, call.dialect, with_one_system_message(call.messages)
@@ -72,21 +76,24 @@ def build(call: Call) -> Request:
     return Request("/chat/completions", body)
 
 
-def _in_order(encoded: list[_Encoded], dialect: Dialect) -> Iterator[bytes]:
+def _in_order(encoded: list[_Encoded], dialect: Dialect) -> list[bytes]:
     """Give the messages. The media of a turn's results follow the last of them, as a user's message."""
-    media: list[bytes] = []
+    if dialect.user_after_tool and not any(map(_MEDIA, encoded)):
+        return list(map(_MESSAGE, encoded))
+    messages, media = [], []
     for each, following in zip(encoded, [*encoded[1:], None], strict=True):
-        yield each.message
-        if each.role != "tool":
-            continue
+        messages.append(each.message)
         if each.media:
             media.append(each.media)
         next_role = following and following.role
-        if next_role != "tool" and (media or next_role == "user") and not dialect.user_after_tool:
-            yield _BRIDGE
-        if next_role != "tool" and media:
-            yield b'{"role":"user","content":%b}' % array(media)
+        if each.role != "tool" or next_role == "tool":
+            continue
+        if (media or next_role == "user") and not dialect.user_after_tool:
+            messages.append(_BRIDGE)
+        if media:
+            messages.append(b'{"role":"user","content":%b}' % array(media))
             media = []
+    return messages
 
 
 def _tool(action: ActionDescriptor, schema: JsonValue) -> JsonValue:
@@ -140,7 +147,7 @@ def _encoder(dialect: Dialect) -> Callable[[Message], _Encoded]:
 
 def _assistant(message: Message, dialect: Dialect) -> JsonValue:
     name = message.name if dialect.message_names else None
-    sent = present(role="assistant", name=name, content=reply_text(message))
+    sent = present(role="assistant", name=name, content=text_parts(message) or reply_text(message))
     replay, calls = replay_of(message, OpenAiReply.kind) or {}, calls_of(message)
     if calls and dialect.calls_need_reasoning:
         sent["reasoning_content"] = ""

@@ -14,6 +14,7 @@ from ditto_trio.contracts import JsonValue, Message
 from .._contracts import InferError
 
 _ALIASES = {"image/jpg": "image/jpeg", "audio/mp3": "audio/mpeg", "audio/x-wav": "audio/wav"}
+_TEXT_FIELDS = frozenset({"type", "text", "cache_control", "citations", "annotations"})
 _TEXT_TYPES = ("text/", "application/json", "application/xml")
 
 
@@ -52,8 +53,9 @@ def parts_of(message: Message, format: Format, dialect: Dialect) -> list[JsonVal
     def is_native(part: JsonValue) -> bool:
         return isinstance(part, dict) and not is_part(part) and format.is_native(part)
 
-    natives = isinstance(content, list) and any(map(is_native, listed))
-    if not (media_in(listed) or (natives and all(is_part(part) or is_native(part) for part in listed))):
+    listed_parts = isinstance(content, list) and not all(map(is_part, listed))
+    only_parts = listed_parts and all(is_part(p) or is_native(p) or _is_vendor_text(p) for p in listed)
+    if not (only_parts or media_in(listed)):
         return None
     parts = []
     for part in listed:
@@ -61,9 +63,28 @@ def parts_of(message: Message, format: Format, dialect: Dialect) -> list[JsonVal
             parts.append(part)
         elif is_media(part):
             parts.append(_translated(part, message, format, dialect))
-        elif text := text_of_part(part):
+        elif text := part["text"] if _is_vendor_text(part) or _is_gemini_text(part) else text_of_part(part):
             parts.append(format.text(text))
     return parts
+
+
+def text_parts(message: Message) -> list[JsonValue] | None:
+    """Give an assistant message's content if it is a list of text parts that say more than their text."""
+    parts = message.content
+    if not isinstance(parts, list) or all(map(is_part, parts)) or not all(map(_is_vendor_text, parts)):
+        return None
+    return [part | {"type": "text"} for part in parts]
+
+
+def _is_vendor_text(part: JsonValue) -> bool:
+    """Say whether this is a text part as some vendor writes it, perhaps with a mark for its cache."""
+    typed = isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text")
+    return typed and isinstance(part.get("text"), str) and part.keys() <= _TEXT_FIELDS
+
+
+def _is_gemini_text(part: JsonValue) -> bool:
+    # Only beside media, since data may well look like this.
+    return isinstance(part, dict) and part.keys() == {"text"} and isinstance(part["text"], str)
 
 
 def split_result(message: Message, parts: list[JsonValue] | None) -> tuple[str, list[JsonValue]]:

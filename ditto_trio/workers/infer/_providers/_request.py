@@ -8,10 +8,13 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import pydantic_core
+
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.dialects import Dialect
 from ditto_trio._support.memo import Memo
 from ditto_trio._support.messages import media_in, text_of
+from ditto_trio._support.text import well_formed
 from ditto_trio.contracts import JsonValue, Message, to_json
 
 from .._checks import require
@@ -48,13 +51,14 @@ class Request(NamedTuple):
 
 def encode_messages(messages: Iterable[Message], encode: Callable[[Message], T]) -> list[T]:
     """Give `encode` of each message. It is called only for those that are new to it, or were changed."""
-    encoded = []
+    encoded, recall = [], _messages.get
     for message in messages:
-        known = _messages.get(message)
+        known = recall(message)
         if not (
             known and known[0] is encode and known[1] == message.content and known[2] == message.metadata
         ):
-            content, metadata = to_json([message.content, message.metadata])
+            # A copy, to compare with next time.
+            content, metadata = well_formed(to_json([message.content, message.metadata]))
             plain = Message(role=message.role, content=content, name=message.name, metadata=metadata)
             known = _messages.keep(message, (encode, content, metadata, encode(plain)))
         encoded.append(known[3])
@@ -77,12 +81,16 @@ def encode_actions(
 
 def items(values: Sequence[JsonValue]) -> bytes:
     """Give values as JSON with commas between, to be joined with others in one array."""
-    return dump_json(values)[1:-1]
+    return pydantic_core.to_json(values)[1:-1]
 
 
 def array(pieces: Iterable[bytes]) -> bytes:
     """Join what `items` gave."""
-    return b"[%b]" % b",".join(filter(None, pieces))
+    listed = list(filter(None, pieces)) or [b""]
+    # The brackets are not put around the whole, which would copy a long history once more.
+    listed[0] = b"[" + listed[0]
+    listed[-1] += b"]"
+    return b",".join(listed)
 
 
 def alternating(pieces: Iterable[tuple[str, bytes]], field: str) -> bytes:
@@ -100,9 +108,11 @@ def alternating(pieces: Iterable[tuple[str, bytes]], field: str) -> bytes:
 def body_text(body: Mapping[str, Any]) -> bytes:
     """Give the JSON of a request's body, without the fields that are None."""
     plain = {name: value for name, value in body.items() if not isinstance(value, bytes | None)}
-    pieces = [dump_json(plain)[1:-1]] if plain else []
-    pieces += [b'"%b":%b' % (name.encode(), value) for name, value in body.items() if type(value) is bytes]
-    return b"{%b}" % b",".join(pieces)
+    pieces = [dump_json(plain)[:-1]]
+    for name, value in body.items():
+        if isinstance(value, bytes):
+            pieces += b'%b"%b":' % (b"," if plain or len(pieces) > 1 else b"", name.encode()), value
+    return b"".join([*pieces, b"}"])
 
 
 def present(**fields: JsonValue) -> dict[str, JsonValue]:
@@ -158,5 +168,13 @@ def with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:
     if len(leading) < 2:
         return messages
     contents = [to_json(message.content) for message in leading]
-    require(not any(map(media_in, contents)), "a system message cannot hold media; put it in a user message")
-    return [Message(role="system", content="\n\n".join(map(text_of, contents))), *messages[len(leading) :]]
+    if any(isinstance(c, list) and (media_in(c) or any(map(_has_cache_mark, c))) for c in contents):
+        listed = [c if isinstance(c, list) else [{"type": "text", "text": text_of(c)}] for c in contents]
+        merged: JsonValue = list(itertools.chain.from_iterable(listed))
+    else:
+        merged = "\n\n".join(map(text_of, contents))
+    return [Message(role="system", content=merged), *messages[len(leading) :]]
+
+
+def _has_cache_mark(part: JsonValue) -> bool:
+    return isinstance(part, dict) and "cache_control" in part

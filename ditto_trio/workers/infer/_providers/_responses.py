@@ -9,8 +9,8 @@ from ditto_trio._support.messages import json_text, parse_json, text_of
 from ditto_trio.contracts import JsonValue, Message, ToolCall, Usage
 
 from .._checks import require
-from .._contracts import ActionDescriptor, InferError, SampleInput
-from ._parts import File, Format, parts_of
+from .._contracts import ActionDescriptor, GenerationConfig, InferError, SampleInput
+from ._parts import File, Format, parts_of, text_parts
 from ._reply import Finish, Reply
 from ._request import (
     Call,
@@ -52,9 +52,13 @@ def build(call: Call) -> Request:
         text=call.schema and {"format": {"type": "json_schema", **openai_format(call.schema)}},
         temperature=generation.temperature,
         top_p=generation.top_p,
-        max_output_tokens=generation.max_tokens and max(generation.max_tokens, _SMALLEST_LIMIT),
+        max_output_tokens=_limit(generation),
     )
     return Request("/responses", body)
+
+
+def _limit(generation: GenerationConfig | None) -> int | None:
+    return max(generation.max_tokens, _SMALLEST_LIMIT) if generation and generation.max_tokens else None
 
 
 def _tool(action: ActionDescriptor, schema: JsonValue) -> JsonValue:
@@ -111,7 +115,7 @@ def _assistant_items(message: Message) -> list[JsonValue]:
     # without the very item that followed it, so none of it goes with an edited message.
     if (said.strip() or called) and said == message.content and called == calls:
         return replay
-    text = reply_text(message)
+    text = "\n".join(part["text"] for part in text_parts(message) or ()) or reply_text(message)
     spoken = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
     return [spoken] * bool(text) + [
         {"type": "function_call", "call_id": id, "name": name, "arguments": json_text(arguments)}
@@ -194,3 +198,7 @@ class ResponsesReply(Reply):
                 cached_input_tokens=read.get("cached_tokens"),
                 cache_write_tokens=read.get("cache_write_tokens") or None,
             )
+            # llama.cpp has no incomplete_details, and calls a reply that it cut short completed.
+            limit = _limit(self._request.generation)
+            if "incomplete_details" not in response and limit and (self.usage.output_tokens or 0) >= limit:
+                self.reason = "max_output_tokens"

@@ -8,6 +8,8 @@ from .._contracts import InferError
 # One event may hold a whole generated image, in base64.
 MAX_EVENT_BYTES = 32 * 1024 * 1024
 
+_CR = ord("\r")
+
 
 class EventParser:
     """Gives the `data` of each complete event. Every vendor repeats an event's name inside its data."""
@@ -18,13 +20,17 @@ class EventParser:
 
     def feed(self, chunk: bytes) -> list[str]:
         """Take the next bytes, and give the events that they complete."""
+        held = self._unfinished
+        # Nearly always, a chunk is one event of one line.
+        if not held and chunk[:6] == b"data: " and chunk[chunk.find(b"\n") :] == b"\n\n" and _CR not in chunk:
+            self._after_cr = False
+            return [chunk[6:-2].decode("utf-8", "replace")]
         # The line ended at the CR, so that an event does not wait for a LF that may never come.
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        held = self._unfinished
         searched = max(len(held) - 1, 0)
         held += chunk
         if len(held) > MAX_EVENT_BYTES:
