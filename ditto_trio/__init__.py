@@ -16,6 +16,7 @@ from .contracts import (
     JsonObject,
     JsonValue,
     LoopLimitError,
+    Media,
     Message,
     MissingExtraError,
     NodeResult,
@@ -74,17 +75,26 @@ from .runtime import (
 )
 
 if TYPE_CHECKING:
+    from .agents import Agent
     from .workers.context import create_context_worker
     from .workers.infer import create_infer_worker
-    from .workers.interaction import create_interaction_worker
+    from .workers.interaction import ToolContext, create_interaction_worker
     from .workers.memory import create_memory_worker
 else:
-    # The built-in workers are nearly half of the import time, so each loads when it is first named.
+    # These are over half of the import time, so each loads when it is first named.
+    _HOMES = {
+        "Agent": ".agents",
+        "ToolContext": ".workers.interaction",
+        "create_context_worker": ".workers.context",
+        "create_infer_worker": ".workers.infer",
+        "create_interaction_worker": ".workers.interaction",
+        "create_memory_worker": ".workers.memory",
+    }
+
     def __getattr__(name):
-        if name not in __all__:
+        if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        worker = name.removeprefix("create_").removesuffix("_worker")
-        return getattr(importlib.import_module(f".workers.{worker}", __name__), name)
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
 
     def __dir__():
         return {*globals(), *__all__}
@@ -93,6 +103,7 @@ else:
 __all__ = [
     "ABSENT",
     "START",
+    "Agent",
     "ArtifactStore",
     "ConfigError",
     "ContractError",
@@ -114,6 +125,7 @@ __all__ = [
     "LocalEventFabric",
     "Loop",
     "LoopLimitError",
+    "Media",
     "Message",
     "MissingExtraError",
     "NoWorkerAvailableError",
@@ -122,9 +134,9 @@ __all__ = [
     "NodeType",
     "PermissionDeniedError",
     "Plan",
+    "PlanRecord",
     "ProviderConfig",
     "Reference",
-    "PlanRecord",
     "Results",
     "Retry",
     "RunOptions",
@@ -143,6 +155,7 @@ __all__ = [
     "StopSignal",
     "Stream",
     "ToolCall",
+    "ToolContext",
     "Transport",
     "TransportError",
     "Usage",

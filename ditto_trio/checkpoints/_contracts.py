@@ -7,9 +7,11 @@ from typing import Literal, Protocol, TypeAlias
 from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import ABSENT, ConfigError, DittoError, JsonValue
 
-RunStatus: TypeAlias = Literal["running", "finished", "paused", "unknown", "failed", "stopped", "interrupted"]
+RunStatus: TypeAlias = Literal[
+    "running", "finished", "paused", "unknown", "failed", "stopped", "interrupted", "queued"
+]
 """How a run's last call ended. `"stopped"` is by a `StopSignal`, and `"interrupted"` by a cancellation, a
-shutdown or a crash."""
+shutdown or a crash. A job is `"queued"` while it waits for a worker."""
 
 _LONGEST_RUN_ID = 200
 
@@ -28,7 +30,8 @@ class RunInfo(Contract):
 class StoredStep(Contract):
     """A step that was dispatched. `id` is its `ctx.idempotency_key`, and `round` its place in a loop.
 
-    `output` is in wire shape. An `idempotent` step whose outcome is unknown needs no settling.
+    `output` is in wire shape. An `idempotent` step whose outcome is unknown needs no settling. Nor does one
+    that is `abandoned`: its plan has gone on without it, and it will never run again.
     """
 
     id: str
@@ -38,12 +41,13 @@ class StoredStep(Contract):
     round: int | None = None
     status: Literal["running", "succeeded", "failed", "paused", "unknown"]
     idempotent: bool
+    abandoned: bool = False
     output: JsonValue = field(default=ABSENT, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question(Contract):
-    """What a step has passed to `ctx.ask`, as `content`, and the `id` to answer it by."""
+    """What was passed to `ctx.ask` or `plan.ask`, as `content`, and the `id` to answer it by."""
 
     id: str
     graph_id: str
@@ -67,13 +71,25 @@ class CheckpointError(DittoError):
 
 
 class RunPausedError(CheckpointError):
-    """The run waits for answers to `questions`. Give them to `Checkpoint.answer`, and call again."""
+    """The run waits for answers to `questions`, or for messages on `topics`. Give them, and call again.
+
+    `wake_at`, in seconds since the epoch, is when its first sleep or timeout ends, if it has one.
+    """
 
     code = "RUN_PAUSED"
 
-    def __init__(self, message: str, *, questions: Sequence[Question] = ()) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        questions: Sequence[Question] = (),
+        topics: Sequence[str] = (),
+        wake_at: float | None = None,
+    ) -> None:
         super().__init__(message)
         self.questions = tuple(questions)
+        self.topics = tuple(topics)
+        self.wake_at = wake_at
 
 
 class UnknownOutcomeError(CheckpointError):

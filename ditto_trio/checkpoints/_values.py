@@ -10,7 +10,7 @@ import pathlib
 import uuid
 from collections.abc import Mapping, Set
 from contextlib import suppress
-from typing import Any, TypeGuard
+from typing import Any
 
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.contract import Contract
@@ -70,13 +70,17 @@ def _survives(value: Any, restored: Any) -> bool:
     )
 
 
-def is_failure(output: object) -> TypeGuard[NodeResult[Any]]:
-    return isinstance(output, NodeResult) and output.status != "success"
+def given_to(value: object) -> str:
+    """Give a fingerprint of as much of a value as is data."""
+    try:
+        return fingerprint(value, opaque=True)
+    except ContractError:
+        return "opaque"
 
 
 def shape_of(graph: Graph[Any]) -> str:
     """Give a fingerprint of a graph's id, steps, nodes and edges, in whichever order they were added."""
-    steps = sorted((s.id, s.node.name, sorted(s.needs), sorted(s.optional)) for s in graph._index.steps)
+    steps = sorted((s.id, s.node.name, sorted(s.needs), sorted(s.optional)) for s in graph.steps)
     return fingerprint([graph.id, steps])
 
 

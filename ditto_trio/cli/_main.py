@@ -6,6 +6,7 @@ the parsed arguments. That function imports whatever is slow to import, and rais
 
 import argparse
 import importlib
+import importlib.util
 import sys
 from collections.abc import Sequence
 
@@ -15,6 +16,11 @@ _COMMANDS: list[str] = [
     "serve",
     "report",
     "runs",
+    "work",
+    "chat",
+    "mcp",
+    "run",
+    "check",
 ]
 
 
@@ -22,7 +28,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ditto-trio", description="Serve workers, and look into runs.")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
-        importlib.import_module(f"{__package__}._{name}").add_parser(subparsers)
+        if importlib.util.find_spec(f"{__package__}._{name}"):
+            importlib.import_module(f"{__package__}._{name}").add_parser(subparsers)
     return parser
 
 

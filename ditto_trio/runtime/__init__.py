@@ -1,13 +1,17 @@
 """Graphs, workers, and the runtime that routes the steps of one to the other."""
 
-from ._context import WorkerContext
-from ._describe.definition import NodeDefinition, WorkerDefinition, define_node, define_worker, extend_worker
+from ._context import StopAdvice, WorkerContext
+from ._core.lifecycle import RuntimeState
+from ._define import define_node, define_worker, extend_worker
+from ._describe.definition import NodeDefinition, WorkerDefinition
 from ._describe.graph import Graph, Results
+from ._describe.instrument import Instrument
 from ._describe.options import RunOptions
-from ._describe.ports import ArtifactStore, Execution, Instrument, Invocation, Transport, WorkerAddress
+from ._describe.ports import ArtifactStore, Execution, Invocation, Transport, WorkerAddress
 from ._describe.services import RuntimeServices, create_runtime_services
 from ._describe.signal import StopSignal
-from ._describe.step_spec import START, Retry, Step, StepOptions, optional
+from ._describe.step_event import StepEvent
+from ._describe.step_spec import START, Needs, Retry, Step, StepOptions, StepSpec, optional
 from ._events.fabric import Event, EventFabric, EventFailure, LocalEventFabric
 from ._loop import Loop
 from ._plan import Plan
@@ -22,7 +26,7 @@ from ._records.record import (
     SummaryRow,
 )
 from ._runtime import Runtime
-from ._stream import StepEvent, Stream
+from ._stream import Stream
 from ._workers.registry import WorkerHandle, WorkerInfo
 
 __all__ = [
@@ -38,6 +42,7 @@ __all__ = [
     "Invocation",
     "LocalEventFabric",
     "Loop",
+    "Needs",
     "NodeDefinition",
     "Plan",
     "PlanRecord",
@@ -48,11 +53,14 @@ __all__ = [
     "RunSummary",
     "Runtime",
     "RuntimeServices",
+    "RuntimeState",
     "Step",
     "StepEvent",
     "StepOptions",
     "StepRecord",
+    "StepSpec",
     "StepStatus",
+    "StopAdvice",
     "StopReason",
     "StopSignal",
     "Stream",

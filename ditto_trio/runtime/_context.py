@@ -1,22 +1,26 @@
 """What a handler can see and do."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 
 import anyio
 
 from ditto_trio._support.nodes import InputT, OutputT
-from ditto_trio.contracts import GraphError, NodeType
+from ditto_trio.contracts import GraphError, JsonValue, NodeType
 
+from ._core.call import Call
+from ._core.launch import Launcher
+from ._core.step import StepRun
 from ._describe.graph import Graph, Results, RunInputT
+from ._describe.options import PlanTerms, RunOptions
 from ._describe.ports import ArtifactStore, Execution, WorkerAddress
 from ._describe.services import RuntimeServices
 from ._events.fabric import Event
+from ._plan import Plan, asking, run_plan
 from ._workers.replica import Replica
 
-if TYPE_CHECKING:
-    from ._core.call import Call
-    from ._core.step import StepRun
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class StopAdvice:
@@ -24,7 +28,7 @@ class StopAdvice:
 
     __slots__ = ("_call",)
 
-    def __init__(self, call: "Call") -> None:
+    def __init__(self, call: Call) -> None:
         self._call = call
 
     @property
@@ -36,19 +40,23 @@ class StopAdvice:
 class WorkerContext:
     """The second argument of every handler. It may be used only until that handler returns."""
 
-    __slots__ = ("_live",)
+    __slots__ = ("_own_step",)
 
-    def __init__(self, step: "StepRun") -> None:
-        self._live: StepRun | None = step
+    def __init__(self, step: StepRun) -> None:
+        self._own_step = step
 
     @property
-    def _step(self) -> "StepRun":
-        if self._live is None:
+    def _step(self) -> StepRun:
+        if self._own_step.context is not self:
             raise GraphError(
                 "This ctx belongs to a handler that has returned. Await all work before returning.",
                 code="CONTEXT_CLOSED",
             )
-        return self._live
+        return self._own_step
+
+    @property
+    def _launcher(self) -> Launcher:
+        return Launcher(self._step.call.engine, self._step)
 
     @property
     def _home(self) -> Replica:
@@ -127,13 +135,36 @@ class WorkerContext:
         self, node: NodeType[Any, Any] | str, input: Any, *, worker_id: str | None = None
     ) -> Any:
         """Call a public node on whichever worker routing picks. The call belongs to this step."""
-        return await self._step.call.engine.launcher.invoke(self._step, node, input, worker_id, {})
+        return await self._launcher.invoke(node, input, worker_id, {})
 
     async def run(
         self, graph: Graph[RunInputT], input: RunInputT, *, concurrency: float | None = None
     ) -> Results:
         """Run a graph on this replica, with its private nodes too, without taking another of its slots."""
-        return await self._step.call.engine.launcher.run_at_home(self._step, graph, input, concurrency)
+        return await self._launcher.run_at_home(self._home, graph, input, concurrency)
+
+    async def plan(
+        self,
+        fn: Callable[[Plan, *Args], Awaitable[T]],
+        *args: *Args,
+        max_graphs: float | None = None,
+        concurrency: float | None = None,
+        workers: Mapping[str, Mapping[str, str]] | None = None,
+        name: str | None = None,
+        strict: bool = True,
+        hint: object = None,
+        **options: Unpack[RunOptions],
+    ) -> T:
+        """Run a plan as part of this step. A checkpoint stores the step as a whole, and not the plan's graphs."""
+        terms = PlanTerms(max_graphs, concurrency, workers, name, strict, hint)
+        return await run_plan(self._launcher, None, fn, args, terms, options)
+
+    def mark_unknown(self) -> None:
+        """Say that this attempt may have had an effect which nobody can confirm.
+
+        The step is then recorded as `unknown` however it ends, and is repeated only if it is idempotent.
+        """
+        self._step.mark_unknown()
 
     async def emit(self, event: Event) -> None:
         """Publish an event. Its handlers belong to the runtime, and this does not wait for them."""
@@ -145,16 +176,15 @@ class WorkerContext:
         await step.report(payload)
         await step.share_event_loop()
 
-    async def ask(self, question: Any) -> Any:
-        """Give a person's answer, pausing the durable run until there is one.
+    async def ask(self, question: JsonValue, *, type: Any = Any, timeout: float | None = None) -> Any:
+        """Give a person's answer, as a `type`. The step pauses until there is one, and needs a checkpoint.
 
-        The handler runs again from its top when the run resumes, so ask before any effect.
+        The handler then runs again from its top, so ask before any effect. `timeout` seconds after the
+        question was first asked, this raises a `StepTimeoutError` with the code `WAIT_TIMEOUT`.
         """
-        step = self._step
-        if step.call.journal is None:
-            raise GraphError(
-                f"{step.describe()} asked a question, which needs a durable run in the worker's own process. "
-                "Pass checkpoint=Checkpoint(store, run_id).",
-                code="NOT_DURABLE",
-            )
-        return await step.call.journal.ask(step, question)
+        return self._step.ask(asking(question, type, timeout))
+
+    @property
+    def earlier_answers(self) -> tuple[tuple[JsonValue, JsonValue], ...]:
+        """The questions that this step has had answered in its durable run, each with its answer."""
+        return tuple(self._step.earlier_answers())

@@ -13,6 +13,7 @@ from ._core.launch import Launcher, Pins
 from ._core.scheduler import GraphRun, Scheduler
 from ._describe.graph import Graph, Results
 from ._describe.options import RunOptions
+from ._durable import Journal
 
 StateT = TypeVar("StateT")
 
@@ -43,7 +44,6 @@ class Loop(Generic[StateT]):
 
 async def run_loop(
     launcher: Launcher,
-    owner: Call | None,
     loop: Loop[StateT],
     state: StateT,
     concurrency: float | None,
@@ -62,6 +62,7 @@ async def run_loop(
             f"but it names {min(strangers)!r}."
         )
     rounds = 0
+    stored: Journal | None = None
 
     def begin(call: Call) -> GraphRun:
         nonlocal rounds
@@ -70,9 +71,9 @@ async def run_loop(
         pinned = pins.get(getattr(graph, "id", "")) if pins else None
         if pinned or fixed is None:
             launcher.check(graph, pinned)
-        run = GraphRun(call, graph, loop.bind(state), pinned)
-        run.round = rounds
-        return run
+        if stored is not None:
+            call.journal = stored.round(graph, rounds)
+        return GraphRun(call, graph, loop.bind(state), pinned)
 
     def successor(finished: GraphRun) -> GraphRun | None:
         nonlocal state
@@ -85,8 +86,10 @@ async def run_loop(
             raise LoopLimitError(message, state=state)
         return finished if finished.call.stopping() else begin(finished.call)
 
-    async def main(call: Call) -> StateT:
+    async def main(call: Call, journal: Journal | None) -> StateT:
+        nonlocal stored
+        stored = journal
         await call.supervise(lambda branch: Scheduler(begin(call), limit, successor).work(branch))
         return state
 
-    return await launcher.launch(owner, "loop", fixed.id if fixed else "loop", (loop, state), options, main)
+    return await launcher.launch("loop", fixed.id if fixed else "loop", (loop, state), options, main)

@@ -1,65 +1,55 @@
 """Plans: ordinary async functions that decide which graph runs next."""
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple, Unpack, overload
 
 import anyio
 
 from ditto_trio._support.nodes import InputT, OutputT
-from ditto_trio._support.rules import DELAY, LIMIT
-from ditto_trio.contracts import (
-    DittoError,
-    GraphError,
-    LoopLimitError,
-    NodeType,
-    RunStoppedError,
-    StepTimeoutError,
-)
+from ditto_trio._support.rules import DELAY, LIMIT, TEXT, whole
+from ditto_trio.contracts import GraphError, JsonValue, NodeType, StepTimeoutError, to_json
 
-from ._core.branch import current_branch
-from ._core.call import STOPS, Call
+from ._core.call import Call
+from ._core.fork import Fork, Unstored
 from ._core.launch import Launcher, Pins, execute, name_of_function
+from ._core.plan_state import PlanState, start_plan
 from ._core.scheduler import GraphRun
+from ._core.step import not_durable
+from ._core.watching import Listener
 from ._describe.graph import Graph, Results, RunInputT
-from ._describe.options import RunOptions
-from ._durable import PAUSE_CODES
-from ._stream import Listener, StepEvent
+from ._describe.options import PlanTerms, RunOptions
+from ._describe.services import RuntimeServices
+from ._describe.step_event import StepEvent
+from ._durable import Asking, ForkJournal, Journal
+from ._workers.registry import WorkerInfo, describe_workers
 
 T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
 Args = TypeVarTuple("Args")
+
+_Branch: TypeAlias = Callable[["Plan"], Awaitable[T]]
 
 
 class Plan:
-    """The first argument of a plan's function. Its methods may be awaited concurrently.
+    """The first argument of a plan's function, and of each of its branches: `async def branch(plan)`.
 
     A plan may catch a graph's error and go on. It cannot go on after a stop, a pause or the end of its
-    budget: every later graph raises that error again, and so does the plan itself.
+    budget: every later call raises that error again, and so does the plan itself.
     """
 
-    def __init__(
-        self,
-        call: Call,
-        outer: "Plan | None",
-        budget: float,
-        concurrency: float | None,
-        pins: Mapping[str, Pins],
-    ) -> None:
-        self._call = call
-        self._launcher = call.engine.launcher
-        self._budget = budget
-        self._concurrency = concurrency
-        self._pins = pins
-        self._spent = 0
-        self._latched: DittoError | None = None
-        self._returned = False
-        # A pause concerns the whole durable run, so nested plans keep this state in the outermost one.
-        self._root: Plan = outer._root if outer and call.options.checkpoint is None else self
-        self._paused = False
-        self._diverted = False  # a stop or a pause has been raised in a plan's function
-        self._lineage: tuple[Plan, ...] = (self, *outer._lineage) if outer else (self,)
-        self._graphs_running = 0  # those of nested plans too
-        self._idle: anyio.Event | None = None
+    def __init__(self, state: PlanState) -> None:
+        self._state = state
+        self._call = state.call
+        self._journal = state.journal
+        self._launcher = Launcher(state.call.engine, state.call, state.journal)
+        self._listen = self.listen
+        self._call.__dict__["journal"] = self._journal
+
+    # Graphs
 
     async def run(
         self,
@@ -71,10 +61,10 @@ class Plan:
         **options: Unpack[RunOptions],
     ) -> Results:
         """Run a graph. Options override the plan's, except that both signals and both records apply."""
-        limit = self._concurrency if concurrency is None else concurrency
+        limit = self._state.concurrency if concurrency is None else concurrency
         pins = workers or self._pins_of(graph)
-        return await self._spend(
-            lambda: self._launcher.run(self._call, graph, input, limit, pins, options), 1
+        return await self._state.spend(
+            lambda: self._launcher.run(graph, input, limit, pins, options), graphs=1
         )
 
     @overload
@@ -99,10 +89,10 @@ class Plan:
         **options: Unpack[RunOptions],
     ) -> Any:
         """Call one node, as a graph of one step. Records and pins know both by the node's name."""
-        if worker_id is None and self._pins:
-            worker_id = self._pins.get(str(node), {}).get(str(node))
-        return await self._spend(
-            lambda: self._launcher.invoke(self._call, node, input, worker_id, options), 1
+        if worker_id is None and self._state.pins:
+            worker_id = self._state.pins.get(str(node), {}).get(str(node))
+        return await self._state.spend(
+            lambda: self._launcher.invoke(node, input, worker_id, options), graphs=1
         )
 
     async def plan(
@@ -112,13 +102,15 @@ class Plan:
         max_graphs: float | None = None,
         concurrency: float | None = None,
         workers: Mapping[str, Mapping[str, str]] | None = None,
+        name: str | None = None,
+        strict: bool = True,
+        hint: object = None,
         **options: Unpack[RunOptions],
     ) -> T:
         """Run another plan inside this one. It has a budget of its own, and counts as one graph here."""
-        limit = self._concurrency if concurrency is None else concurrency
-        pins = workers or self._pins
-        return await self._spend(
-            lambda: run_plan(self._launcher, self._call, self, fn, args, max_graphs, limit, pins, options), 0
+        terms = PlanTerms(max_graphs, concurrency, workers, name, strict, hint)
+        return await self._state.spend(
+            lambda: run_plan(self._launcher, self._state, fn, args, terms, options)
         )
 
     async def cleanup(self, graph: Graph[RunInputT], input: RunInputT, *, timeout: float) -> Results:
@@ -127,123 +119,201 @@ class Plan:
         After `timeout` seconds its steps are cancelled, with no grace, and `StepTimeoutError` is raised.
         A checkpoint stores it like any graph, unless a stop, a cancellation or a pause has led to it.
         """
-        self._check_running()
-        pins, limit = self._pins_of(graph), self._launcher.limit(self._concurrency)
+        self._state.check_running()
+        pins, limit = self._pins_of(graph), self._launcher.limit(self._state.concurrency)
         self._launcher.check(graph, pins)
-        diverted = self._root._diverted
+        diverted = self._state.outermost.diverted
 
-        def main(call: Call) -> Awaitable[Results]:
+        def main(call: Call, journal: Journal | None) -> Awaitable[Results]:
             call.graceless, call.hidden_deadline = True, math.inf
-            call.journal = call.journal and call.journal.for_cleanup(self._call, diverted=diverted)
-            return execute(GraphRun(call, graph, input, pins), limit)
+            journal = journal and journal.for_cleanup(diverted=diverted)
+            return execute(GraphRun(call, graph, input, pins), limit, journal)
 
         with anyio.move_on_after(DELAY.check("timeout", timeout), shield=True):
-            return await self._launcher.launch(self._call, "cleanup", graph.id, (), {}, main)
+            return await self._launcher.launch("cleanup", graph.id, (), {}, main)
         raise StepTimeoutError(f"The cleanup {graph.id!r} was cancelled after its timeout of {timeout:g} s.")
 
-    def _listen(self, hear: Callable[[StepEvent], None]) -> None:
-        self._call.streams += (Listener(self._call, hear),)
-
     def _pins_of(self, graph: Graph[Any]) -> Pins | None:
-        return self._pins.get(getattr(graph, "id", ""))
+        return self._state.pins.get(getattr(graph, "id", ""))
 
-    def _check_running(self) -> None:
-        if self._returned:
-            raise GraphError(
-                "This plan has returned. Await all its graphs before returning.", code="PLAN_CLOSED"
+    # Branches
+
+    @overload
+    async def gather(self, a: _Branch[A], b: _Branch[B], /) -> tuple[A, B]: ...
+    @overload
+    async def gather(self, a: _Branch[A], b: _Branch[B], c: _Branch[C], /) -> tuple[A, B, C]: ...
+    @overload
+    async def gather(
+        self, a: _Branch[A], b: _Branch[B], c: _Branch[C], d: _Branch[D], /
+    ) -> tuple[A, B, C, D]: ...
+    @overload
+    async def gather(self, *branches: _Branch[T]) -> tuple[T, ...]: ...
+    async def gather(self, *branches: _Branch[Any]) -> tuple[Any, ...]:
+        """Run branches side by side, and give all results. After an error the others finish, and it is raised."""
+        return tuple(await self._fork("gather", branches, len(branches)))
+
+    async def map(
+        self, fn: Callable[["Plan", A], Awaitable[T]], items: Iterable[A], concurrency: float | None = None
+    ) -> list[T]:
+        """As `gather`, of `fn(plan, item)` for each item, with at most `concurrency` branches at a time."""
+        name_of_function(fn, "map")
+        if isinstance(items, Set) and not isinstance(items, type({}.keys()) | type({}.items())):
+            raise GraphError("map takes no set, whose order differs between processes. Pass sorted(items).")
+        listed = list(items)
+        branches = [lambda plan, item=item: fn(plan, item) for item in listed]
+        limit = math.inf if concurrency is None else LIMIT.check("concurrency", concurrency)
+        return await self._fork("map", branches, listed, limit=limit)
+
+    async def race(self, *branches: _Branch[T]) -> T:
+        """Give the first success, once the others are cancelled. If all fail, raise the first error."""
+        if not branches:
+            raise GraphError("race needs at least one branch.")
+        winners: list[T] = await self._fork("race", branches, len(branches), winners=1)
+        return winners[0]
+
+    async def first(self, count: int, *branches: _Branch[T]) -> list[T]:
+        """As `race`, for the first `count` successes, in the order they came."""
+        whole(1, max(len(branches), 1)).check("The count of first", count)
+        if not branches:
+            raise GraphError("first needs at least as many branches as its count.")
+        return await self._fork("first", branches, [count, len(branches)], winners=count)
+
+    async def timeout(self, seconds: float, branch: _Branch[T]) -> T:
+        """Give a branch's result, or cancel it and raise `StepTimeoutError`. A resume keeps the deadline."""
+        winners: list[T] = await self._fork(
+            "timeout", [branch], None, winners=1, seconds=DELAY.check("seconds", seconds)
+        )
+        return winners[0]
+
+    async def _fork(
+        self,
+        method: str,
+        branches: "list[Any] | tuple[Any, ...]",
+        given: object,
+        *,
+        winners: int | None = None,
+        limit: float = math.inf,
+        seconds: float = math.inf,
+    ) -> list[Any]:
+        for branch in branches:
+            name_of_function(branch, method)
+
+        def run_branch(index: int, journal: Journal | None) -> Awaitable[Any]:
+            state = self._state.branch(journal)
+            return state.run(branches[index], Plan(state))
+
+        def too_late() -> StepTimeoutError:
+            return StepTimeoutError(f"A branch of {self._call.name!r} was cancelled after {seconds:g} s.")
+
+        def run(journal: ForkJournal) -> Awaitable[list[Any]]:
+            return Fork(run_branch, len(branches), winners, limit, journal).run(too_late)
+
+        if (stored := self._journal) is None:
+            return await self._state.spend(lambda: run(Unstored(seconds)))
+        return await self._state.spend(
+            lambda: stored.fork(method, given, run, winners=winners, seconds=seconds)
+        )
+
+    # Waiting
+
+    async def sleep(self, seconds: float) -> None:
+        """Wait, until a stop at most. A resume waits only for what is left."""
+        DELAY.check("seconds", seconds)
+
+        async def wait() -> None:
+            if self._journal is not None:
+                return await self._journal.sleep(seconds)
+            with self._call.stoppable():
+                await anyio.sleep(seconds)
+
+        await self._state.spend(wait)
+
+    async def receive(self, topic: str, type: Any = Any, timeout: float | None = None) -> Any:
+        """Give the next value that `Checkpoint.send` has stored for `topic`, as a `type`. See `ask`."""
+        TEXT.check("topic", topic)
+        DELAY.check("timeout", timeout or 0)
+        if (journal := self._journal) is None:
+            raise not_durable(f"The plan {self._call.name!r} called receive")
+        return await self._state.spend(lambda: journal.receive(topic, type, timeout))
+
+    async def ask(self, question: JsonValue, *, type: Any = Any, timeout: float | None = None) -> Any:
+        """Give a person's answer, as a `type`. The durable run pauses once all its branches wait.
+
+        `timeout` seconds after it first began to wait, this raises a `StepTimeoutError` (`WAIT_TIMEOUT`).
+        """
+        asked = asking(question, type, timeout)
+        if (journal := self._journal) is not None:
+            return await self._state.spend(lambda: journal.ask(asked))
+        if self._call.within is None:
+            raise not_durable(f"The plan {self._call.name!r} asked a question")
+        return self._call.within.ask(asked)
+
+    # For flows
+
+    @property
+    def services(self) -> RuntimeServices:
+        """The runtime's configuration, sandbox and model providers."""
+        return self._call.engine.services
+
+    def workers(self) -> list[WorkerInfo]:
+        """As `Runtime.workers`."""
+        return describe_workers(self._call.engine)
+
+    def node_type(self, name: str) -> NodeType[Any, Any]:
+        """As `Runtime.node_type`."""
+        return self._call.node_type(name)
+
+    def listen(self, hear: Callable[[StepEvent], None]) -> None:
+        """Call `hear` with each event of this plan's later graphs, though not those of the plans inside it.
+
+        It is called at once, in the step's own task, so no stop can come in between. It must not raise.
+        """
+        self._call.listeners += (Listener(self._call, hear),)
+
+    async def report(self, payload: Any) -> None:
+        """Send progress to the streams that watch this plan, if any. Waits while a reader is behind."""
+        name = self._call.name
+        await self._call.report(
+            StepEvent(
+                kind="report",
+                graph_id=name,
+                run_id="",
+                step_id="",
+                node="",
+                status="running",
+                payload=payload,
             )
+        )
 
-    async def _spend(self, start: Callable[[], Awaitable[T]], graphs: int) -> T:
-        self._check_running()
-        root = self._root
-        if self._latched is None and self._spent >= self._budget:
-            self._latched = LoopLimitError(
-                f"The plan {self._call.name!r} has run its {self._spent} graphs. Raise max_graphs."
-            )
-        if self._latched is None and not root._paused:
-            self._spent += 1
-            for plan in self._lineage:
-                plan._graphs_running += graphs
-            try:
-                return await start()
-            except RunStoppedError as error:
-                if self._call.reason not in STOPS:  # only a signal of that one graph
-                    raise
-                self._latched, root._diverted = self._latched or error, True
-            except DittoError as error:
-                if not (error.code in PAUSE_CODES and self._call.journal and self._call.journal.paused):
-                    raise
-                root._paused = True
-            finally:
-                for plan in self._lineage:
-                    plan._graphs_running -= graphs
-                    if plan._idle is not None and not plan._graphs_running:
-                        plan._idle.set()
-        raise await self._latch()
+    @property
+    def key(self) -> str | None:
+        """Names this plan in its durable run: the same on every resume. `None` without a checkpoint."""
+        return None if self._journal is None else self._journal.key
 
-    async def _latch(self) -> DittoError:
-        root = self._root
-        if root._paused and self._call.journal is not None and self._call.reason not in STOPS:
-            await root._let_graphs_end()
-            self._latched, root._diverted = self._call.journal.pause_error(), True
-        elif self._latched is None:
-            root._diverted = True
-            self._latched = RunStoppedError(
-                f"The plan {self._call.name!r} was stopped.", reason=self._call.reason or ""
-            )
-        # Only in the plan's own function: a handler that was handed the plan would wait for itself.
-        if self._call.reason in STOPS and current_branch.get() in self._call.branches:
-            try:
-                await self._let_graphs_end()
-            except self._call.engine.cancelled_class:
-                if self._call.cancelled or not self._call.is_cut_short():
-                    raise
-        return self._latched
+    def remember(self, name: str, value: JsonValue) -> None:
+        """Store a note for later resumes, before any later step runs. Without a checkpoint, do nothing."""
+        if self._journal is not None:
+            self._journal.remember(name, to_json(value))
 
-    async def _let_graphs_end(self) -> None:
-        """Raising a stop or a pause sooner would make the plan's task group cancel its other graphs."""
-        if self._graphs_running:
-            if self._idle is None or self._idle.is_set():
-                self._idle = anyio.Event()
-            await self._idle.wait()
-
-    async def _body(self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> T:
-        try:
-            result = await fn(self, *args)
-        except Exception as error:
-            if self._latched is None or error is self._latched:
-                raise
-            raise self._latched from error
-        finally:
-            self._returned = True
-            if self._latched is not None and self._latched.code in PAUSE_CODES:
-                self._call.reason = self._call.reason or "paused"
-        if self._latched is not None:
-            raise self._latched
-        return result
+    def recall(self, name: str, default: Any = None) -> Any:
+        """Give the latest note of this name that this plan has stored, in this call or an earlier one."""
+        return default if self._journal is None else self._journal.recall(name, default)
 
 
-async def run_plan(
+def asking(question: JsonValue, type: Any, timeout: float | None) -> Asking:
+    DELAY.check("timeout", timeout or 0)
+    return Asking(to_json(question), type, timeout)
+
+
+def run_plan(
     launcher: Launcher,
-    owner: Call | None,
-    outer: Plan | None,
+    outer: PlanState | None,
     fn: Callable[..., Awaitable[T]],
     args: tuple[Any, ...],
-    max_graphs: float | None,
-    concurrency: float | None,
-    pins: Mapping[str, Pins],
+    terms: PlanTerms,
     options: RunOptions,
-) -> T:
+) -> Awaitable[T]:
     name = name_of_function(fn, "plan")
-    budget = launcher.engine.services.config.loop_max_iterations if max_graphs is None else max_graphs
-    LIMIT.check("max_graphs", budget)
-    launcher.limit(concurrency)
-    launcher.check_workers(pins)
-
-    def main(call: Call) -> Awaitable[T]:
-        if outer is not None and call.journal is not None and call.options.checkpoint is None:
-            call.journal = call.journal.nested(name, args)
-        plan = Plan(call, outer, budget, concurrency, pins)
-        return call.run_body(lambda: plan._body(fn, args))
-
-    return await launcher.launch(owner, "plan", name, args, options, main)
+    return start_plan(
+        launcher, outer, name, args, terms, options, lambda state: state.run(fn, Plan(state), *args)
+    )

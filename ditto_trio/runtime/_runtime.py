@@ -4,31 +4,34 @@ import math
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack, overload
+from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, overload
+
+import anyio.lowlevel
 
 from ditto_trio._support.nodes import InputT, OutputT
 from ditto_trio._support.rules import DELAY, LIMIT
 from ditto_trio.config import RuntimeConfig
-from ditto_trio.contracts import ConfigError, GraphError, NodeType
+from ditto_trio.contracts import ConfigError, GraphError, NodeType, RuntimeClosedError
 from ditto_trio.sandbox import SandboxExecutor, SandboxPolicy
 
-from ._core.interrupts import protect_bookkeeping
+from ._context import WorkerContext
 from ._core.launch import Launcher, name_of_function
 from ._core.lifecycle import Engine, RuntimeState
 from ._describe.definition import WorkerDefinition
 from ._describe.graph import Graph, Results, RunInputT
-from ._describe.options import RunOptions
-from ._describe.ports import ArtifactStore, Instrument, Invocation, Transport, WorkerAddress
+from ._describe.instrument import Instrument
+from ._describe.options import PlanTerms, RunOptions
+from ._describe.ports import ArtifactStore, Invocation, Transport, WorkerAddress
 from ._describe.services import RuntimeServices, create_runtime_services
 from ._events.fabric import Event, EventFabric, EventFailure, LocalEventFabric
+from ._events.inbox import Inbox
+from ._interrupts import protect_bookkeeping
 from ._loop import Loop, StateT, run_loop
 from ._plan import Plan, run_plan
 from ._records.record import RunRecord
 from ._stream import Stream
-from ._workers.registry import Registry, WorkerHandle, WorkerInfo
-
-if TYPE_CHECKING:
-    from ditto_trio.workers.infer import ModelProvider
+from ._workers.registry import Registry, WorkerHandle, WorkerInfo, describe_workers
+from ._workers.replica import Replica
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -48,7 +51,7 @@ class Runtime:
         *,
         workers: Iterable[WorkerDefinition] | Mapping[str, WorkerDefinition] = (),
         config: RuntimeConfig | None = None,
-        providers: Mapping[str, "ModelProvider"] | None = None,
+        providers: Mapping[str, Any] | None = None,
         sandbox: SandboxPolicy | None = None,
         sandbox_executor: SandboxExecutor | None = None,
         host_id: str = "local",
@@ -69,8 +72,13 @@ class Runtime:
         )
         fabric = LocalEventFabric() if events is None else events
         DELAY.check("drain_timeout", drain_timeout)
-        self._engine = Engine(services, fabric, artifacts, tuple(instruments), drain_timeout)
-        self._launcher = self._engine.launcher = Launcher(self._engine)
+        engine = self._engine = Engine(services, artifacts, tuple(instruments), drain_timeout)
+        engine.events = self._events = Inbox(engine, fabric)
+        engine.make_context = WorkerContext
+        here = WorkerAddress(worker_id="inline", worker_type="INLINE", host_id=host_id, process_id=process_id)
+        engine.inline = Replica(
+            address=here, capabilities={}, concurrency=math.inf, distance=0, services=services
+        )
         self._registry = Registry(self._engine, host_id, process_id, transports)
         self._first_workers: list[tuple[str | None, WorkerDefinition]] = (
             list(workers.items()) if isinstance(workers, Mapping) else [(None, each) for each in workers]
@@ -147,7 +155,7 @@ class Runtime:
 
     def workers(self) -> list[WorkerInfo]:
         """Give a snapshot of the registered workers."""
-        return self._registry.snapshot()
+        return describe_workers(self._engine)
 
     @overload
     async def invoke(
@@ -171,7 +179,7 @@ class Runtime:
         **options: Unpack[RunOptions],
     ) -> Any:
         """Call one node. In a record it is a graph of one step, both named after the node."""
-        return await self._launcher.invoke(self._engine.admit(), node, input, worker_id, options)
+        return await (await self._admit()).invoke(node, input, worker_id, options)
 
     async def run(
         self,
@@ -183,7 +191,7 @@ class Runtime:
         **options: Unpack[RunOptions],
     ) -> Results:
         """Run a graph, at most `concurrency` steps at a time. `workers` pins step ids to worker ids."""
-        return await self._launcher.run(self._engine.admit(), graph, input, concurrency, workers, options)
+        return await (await self._admit()).run(graph, input, concurrency, workers, options)
 
     async def loop(
         self,
@@ -195,8 +203,7 @@ class Runtime:
         **options: Unpack[RunOptions],
     ) -> StateT:
         """Run a loop from `state`, and give its last state. `workers` holds pins by graph id."""
-        owner = self._engine.admit()
-        return await run_loop(self._launcher, owner, loop, state, concurrency, workers or {}, options)
+        return await run_loop(await self._admit(), loop, state, concurrency, workers or {}, options)
 
     async def plan(
         self,
@@ -205,16 +212,37 @@ class Runtime:
         max_graphs: float | None = None,
         concurrency: float | None = None,
         workers: Mapping[str, Mapping[str, str]] | None = None,
+        name: str | None = None,
+        strict: bool = True,
+        hint: object = None,
         **options: Unpack[RunOptions],
     ) -> T:
-        """Await `fn(plan, *args)`, which may start `max_graphs` graphs (by default, the configured 32)."""
-        owner, pins = self._engine.admit(), workers or {}
-        return await run_plan(self._launcher, owner, None, fn, args, max_graphs, concurrency, pins, options)
+        """Await `fn(plan, *args)`, which may start `max_graphs` graphs (by default, the configured 32).
 
-    def stream(self, async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, buffer: int = 64) -> Stream[T]:
-        """Run `async_fn(*args)` as one piece of work, and watch the steps of every call that it makes."""
+        Records and checkpoints know the plan by `name`, by default that of its function. A resume of a plan
+        that is not `strict` may leave out stored calls and make new ones. `hint` is data that tells a nested
+        plan from others of its name and arguments, where a task group starts them.
+        """
+        terms = PlanTerms(max_graphs, concurrency, workers, name, strict, hint)
+        return await run_plan(await self._admit(), None, fn, args, terms, options)
+
+    async def _admit(self) -> Launcher:
+        try:
+            return Launcher(self._engine, self._engine.admit())
+        except RuntimeClosedError:
+            # A caller that always tries again must not freeze the event loop.
+            await anyio.lowlevel.cancel_shielded_checkpoint()
+            raise
+
+    def stream(
+        self, async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, buffer: int = 64, watch: bool = True
+    ) -> Stream[T]:
+        """Run `async_fn(*args)` as one piece of work, and watch the steps of every call that it makes.
+
+        With `watch=False` there are no events, for work that has its own way to reach the reader.
+        """
         name = name_of_function(async_fn, "stream")
-        return Stream(self._engine, name, lambda: async_fn(*args), LIMIT.check("buffer", buffer))
+        return Stream(self._engine, name, lambda: async_fn(*args), LIMIT.check("buffer", buffer), watch)
 
     async def receive(self, invocation: Invocation, *, record: RunRecord | None = None) -> Any:
         """Run a call that a transport has brought, on exactly the local worker that it addresses.
@@ -223,21 +251,21 @@ class Runtime:
         the handler did not run.
         """
         self._engine.admit()
-        return await self._launcher.receive(invocation, {"record": record})
+        return await Launcher(self._engine, None).receive(invocation, {"record": record})
 
     def subscribe(self, type: str, handler: Callable[[Event], object]) -> Callable[[], None]:
         """Call a plain or async `handler` for each event of `type`, in order. Returns an unsubscriber."""
         self._engine.admit()
-        return self._engine.events.subscribe(type, handler)
+        return self._events.subscribe(type, handler)
 
     async def emit(self, event: Event) -> None:
         """Publish an event. Waits for room in the queue, not for the handlers."""
         self._engine.admit()
-        await self._engine.events.emit(event)
+        await self._events.emit(event)
 
     async def drain_events(self) -> list[EventFailure]:
         """Wait for the handlers of all accepted events, and hand over their failures since the last time."""
-        return await self._engine.events.drain()
+        return await self._events.drain()
 
     async def close(self, timeout: float | None = None) -> None:
         """Refuse new work, let accepted work end, and dispose of the workers. Any task may call it.

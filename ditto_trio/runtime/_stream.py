@@ -1,71 +1,26 @@
 """Watching a call while it runs.
 
 The work runs in the runtime's nursery, and the reader opens no cancel scope, so the reader may be an async
-generator that yields to a web framework. A full buffer holds the work back, except while it is stopping or
-the runtime is draining: then what does not fit is dropped and counted, so that no reader can block a stop.
+generator that yields to a web framework.
 """
 
-from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import anyio
 import anyio.lowlevel
 
-from ditto_trio._support.contract import Contract
 from ditto_trio._support.waiting import wait_despite_cancel
 from ditto_trio.contracts import GraphError, RunStoppedError
 
 from ._core.call import Call
+from ._core.lifecycle import Engine
+from ._core.watching import Buffer
 from ._describe.options import DEFAULT_OPTIONS
-from ._records.record import StepStatus
-
-if TYPE_CHECKING:
-    from ._core.lifecycle import Engine
+from ._describe.step_event import StepEvent
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class StepEvent(Contract):
-    """A step has started, has reported something, or has ended.
-
-    `payload` is what the handler gave to `ctx.report`, or the output of a step that has ended with one.
-    A step that is skipped, is restored from a checkpoint, or fails before it reaches a worker, ends without
-    having started.
-    """
-
-    kind: Literal["started", "report", "ended"]
-    graph_id: str
-    run_id: str
-    step_id: str
-    node: str
-    worker_id: str | None = None
-    status: StepStatus
-    payload: Any = None
-
-
-class Listener:
-    """Stands among a plan's streams, and passes on the events of that plan's own graphs as they happen.
-
-    It has no buffer, so it misses nothing during a stop. `hear` must not raise.
-    """
-
-    def __init__(self, plan: Call, hear: Callable[[StepEvent], None]) -> None:
-        self._plan = plan
-        self._hear = hear
-
-    async def _room(self, call: Call) -> None:
-        pass
-
-    def _put(self, event: StepEvent, call: Call) -> None:
-        if call.owner is self._plan:
-            self._hear(event)
-
-    def _wake_writers(self) -> None:
-        pass
 
 
 class Stream(Generic[T]):
@@ -74,19 +29,22 @@ class Stream(Generic[T]):
     If the work fails, its error is raised after the last event. Leaving early cancels the work and waits.
     """
 
-    def __init__(self, engine: "Engine", name: str, work: Callable[[], Awaitable[T]], buffer: float) -> None:
-        self.dropped = 0
-        """How many events did not fit the buffer during a stop or a drain."""
+    def __init__(
+        self, engine: Engine, name: str, work: Callable[[], Awaitable[T]], buffer: float, watch: bool
+    ) -> None:
         self._engine = engine
         self._name = name
+        self._watch = watch
         self._work = work
-        self._capacity = buffer
-        self._buffer: deque[StepEvent] = deque()
+        self._buffer = Buffer(buffer)
         self._finished: anyio.Event | None = None
-        self._readable: anyio.Event | None = None  # exists while the reader waits
-        self._writable: anyio.Event | None = None  # exists while a writer waits
         self._outcome: tuple[T] | BaseException | None = None
         self._raised = False
+
+    @property
+    def dropped(self) -> int:
+        """How many events were lost, as they did not fit the buffer during a stop or a drain."""
+        return self._buffer.dropped
 
     @property
     def result(self) -> T:
@@ -104,7 +62,7 @@ class Stream(Generic[T]):
         if self._finished is not None:
             raise GraphError("A stream can be entered only once.")
         call = Call(self._engine, "stream", self._name, DEFAULT_OPTIONS, self._engine.admit())
-        call.streams += (self,)
+        call.streams += (self._buffer,) if self._watch else ()
         call.hidden_deadline = min(call.hidden_deadline, anyio.current_effective_deadline())
         self._scope = anyio.CancelScope()
         self._finished = anyio.Event()
@@ -128,21 +86,12 @@ class Stream(Generic[T]):
         if self._finished is None:
             raise GraphError("Enter the stream first: `async with runtime.stream(...) as events`.")
         await anyio.lowlevel.checkpoint_if_cancelled()
-        while not self._buffer:
+        while not self._buffer.events:
             if self._finished.is_set():
                 _ = self.result
                 raise StopAsyncIteration
-            readable = self._readable = self._readable or anyio.Event()
-            try:
-                await readable.wait()
-            finally:
-                readable.set()  # another reader may share it, and must not be left waiting on a stale one
-                if self._readable is readable:
-                    self._readable = None
-        event = self._buffer.popleft()
-        if len(self._buffer) <= self._capacity / 2:  # not for each event, as every writer wakes
-            self._wake_writers()
-        return event
+            await self._buffer.wait_for_event()
+        return self._buffer.take()
 
     async def _produce(self, call: Call, finished: anyio.Event) -> None:
         try:
@@ -154,39 +103,4 @@ class Stream(Generic[T]):
             self._outcome = error
         finally:
             finished.set()
-            self._wake_writers()
-            if self._readable is not None:
-                self._readable.set()
-
-    def _lossy(self, call: Call) -> bool:
-        assert self._finished is not None
-        return (
-            self._engine.draining
-            or call.kind == "cleanup"
-            or call.advised_to_stop()
-            or self._finished.is_set()
-        )
-
-    async def _room(self, call: Call) -> None:
-        while len(self._buffer) >= self._capacity:
-            if not self._lossy(call):
-                self._writable = self._writable or anyio.Event()
-                await self._writable.wait()
-            elif self._readable is not None:  # the reader keeps up, and only needs its turn
-                await anyio.lowlevel.checkpoint()
-            else:
-                return
-
-    def _put(self, event: StepEvent, call: Call) -> None:
-        # A step waits for room before it starts but not when it ends, so running steps may each add one more.
-        if len(self._buffer) >= self._capacity and self._readable is None and self._lossy(call):
-            self.dropped += 1
-            return
-        self._buffer.append(event)
-        if self._readable is not None:
-            self._readable.set()
-
-    def _wake_writers(self) -> None:
-        if self._writable is not None:
-            self._writable.set()
-            self._writable = None
+            self._buffer.close()

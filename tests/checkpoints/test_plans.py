@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from ditto_trio import DittoError, RunStoppedError, StepTimeoutError, StopSignal
-from ditto_trio.checkpoints import CheckpointError, RunPausedError, UnknownOutcomeError, _replay
+from ditto_trio.checkpoints import CheckpointError, RunPausedError, UnknownOutcomeError, _task_groups
 from tests.support.durable import TRY, WORK, asks, hangs, result, steps
 from tests.support.lab import Gate, gives, raises
 
@@ -236,7 +236,7 @@ async def test_a_plan_cannot_swallow_a_pause(job):
 
 @pytest.mark.parametrize("changed", ["xbc", "ac", "a", "bac"])
 async def test_a_plan_that_takes_another_path_is_refused_before_any_step_runs(job, changed, monkeypatch):
-    monkeypatch.setattr(_replay, "PATIENCE", 0.1)
+    monkeypatch.setattr(_task_groups, "PATIENCE", 0.1)
     paths = ["abc", changed, "abc"]
 
     async def plan(plan):
@@ -251,7 +251,7 @@ async def test_a_plan_that_takes_another_path_is_refused_before_any_step_runs(jo
 
 
 async def test_a_change_in_a_plans_other_tasks_is_refused_too(job, monkeypatch):
-    monkeypatch.setattr(_replay, "PATIENCE", 0.1)
+    monkeypatch.setattr(_task_groups, "PATIENCE", 0.1)
     paths = ["ax", "ab"]
 
     async def plan(plan):
@@ -386,7 +386,7 @@ async def test_inner_plans_that_end_together_come_out_in_the_same_order_every_ti
 
 
 async def test_a_finished_plan_cannot_start_another_graph(job, monkeypatch):
-    monkeypatch.setattr(_replay, "PATIENCE", 0.1)
+    monkeypatch.setattr(_task_groups, "PATIENCE", 0.1)
     paths = ["ab", "a"]
 
     async def plan(plan):

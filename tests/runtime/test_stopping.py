@@ -593,6 +593,6 @@ async def test_ctrl_c_that_kills_a_task_of_the_runtime_before_it_begins_comes_ou
     with pytest.raises(KeyboardInterrupt):
         async with lab() as runtime:
             runtime.subscribe("ping", print)
-            monkeypatch.setattr(Engine, "_run_job", dies)
+            monkeypatch.setattr(Engine, "run_job", dies)
             await runtime.emit(Event(type="ping"))
             await anyio.sleep_forever()

@@ -1,5 +1,8 @@
 """A call: one piece of awaited work, from its acceptance until nothing of it is running.
 
+A call runs either the steps of a graph or a *body*: a function, such as a plan's, that makes calls of its own.
+Its tasks are its *branches*.
+
 Invariants:
 
 1. The caller's task only waits. Handlers and bodies run in branches, which are its child tasks, because a
@@ -17,24 +20,35 @@ import contextvars
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import anyio
 from anyio.abc import TaskGroup
 
-from ditto_trio.contracts import GraphError, RunStoppedError
+from ditto_trio.contracts import GraphError, NodeType, RunStoppedError
 
 from .._describe.options import Options
-from .._durable import Journal
-from .._records.record import GraphRecord, RunRecord, StopReason
+from .._describe.ports import Invocation
+from .._describe.step_event import StepEvent
+from .._durable import GraphJournal
+from .._records.record import GraphRecord, PlanRecord, RunRecord, StopReason
 from .branch import Branch, current_branch, enclosing_branches
-from .failures import Unwinding, first_of, note_others, stop_error, take_apart, unexpected_cancellation
+from .drain_log import log_wait
+from .failures import (
+    Unwinding,
+    first_of,
+    is_pause,
+    note_others,
+    stop_error,
+    take_apart,
+    unexpected_cancellation,
+)
+from .watching import Buffer, Listener
 
 if TYPE_CHECKING:
-    from .._stream import Listener, Stream
     from .lifecycle import Engine
     from .step import StepRun
 
@@ -44,7 +58,6 @@ logger = logging.getLogger("ditto_trio.runtime")
 
 STOPS = ("stopped", "shutdown")
 SLOW_DRAIN = 5.0  # seconds until the log names the steps that a drain is waiting for
-_NAMES_IN_LOG = 20
 _DEEPEST = 100  # cancellation recurses through nested calls, and must not run out of stack
 _INSTRUMENTED = frozenset({"invoke", "run", "loop", "plan", "cleanup", "receive"})
 
@@ -56,18 +69,22 @@ class Call:
     cancelled = False  # the caller's task has been cancelled, for whatever reason
     graceless = False
     depth = 0
-    journal: Journal | None = None
+    journal: GraphJournal | None = None  # of the graph that it is running
+    within: "StepRun | None" = None  # the innermost step that it runs inside
     records: tuple[RunRecord, ...] = ()  # every record that gets this call's graphs
     top_records: tuple[RunRecord, ...] = ()  # those for which they are top-level graphs
     graph_record: GraphRecord | None = None  # of its latest graph
-    streams: "tuple[Stream[Any] | Listener, ...]" = ()
-    forward: Callable[[Any], Awaitable[None]] | None = None  # takes reports to a remote caller
+    plan_record: PlanRecord | None = None
+    streams: tuple[Buffer, ...] = ()
+    listeners: tuple[Listener, ...] = ()
+    received: Invocation | None = None  # from a remote caller, who gets the reports
     trace: Mapping[str, str] = MappingProxyType({})
     hidden_deadline = math.inf  # one that a grace or a stream keeps out of the cancel scopes
     nested: "set[Call] | None" = None
     _interrupt: BaseException | None = None
-    _inner_error: BaseException | None = None  # the latest that ended a call of its body before any stop did
-    _halted_at: float | None = None
+    inner_error: BaseException | None = None  # the latest that ended a call of its body before any stop did
+    halted_at: float | None = None
+    _waits: set[anyio.CancelScope] | None = None
     _signal_grace: float | None = None
 
     def __init__(
@@ -87,7 +104,7 @@ class Call:
         if self.parent is not None:
             self._inherit(self.parent)
         if self.origin is not None and (around := next(enclosing_branches(engine), None)):
-            self.streams, self.forward = around.call.streams, around.call.forward
+            self.streams, self.received = around.call.streams, around.call.received
             self.hidden_deadline = (
                 around.call.deadline if around.scope.shield else around.call.hidden_deadline
             )
@@ -102,10 +119,12 @@ class Call:
                 f"The {self.kind} {self.name!r} is nested over {_DEEPEST} calls deep. To repeat, use a loop.",
                 code="NESTED_TOO_DEEP",
             )
-        self.records, self.streams, self.forward = parent.records, parent.streams, parent.forward
-        self.graceless, self.journal = parent.graceless, parent.journal
+        self.records, self.streams, self.received = parent.records, parent.streams, parent.received
+        self.graceless, self.within = parent.graceless, self.step or parent.within
         if self.step is None:
-            self.top_records = parent.top_records
+            self.top_records, self.plan_record = parent.top_records, parent.plan_record
+            if self.kind != "plan":
+                self.listeners = parent.listeners
 
     @property
     def follows_stops(self) -> bool:
@@ -117,6 +136,7 @@ class Call:
     async def supervise(self, main: Callable[[Branch], Awaitable[None]]) -> None:
         """Run `main` in a branch, wait for all branches, and raise unless the call is complete."""
         self.engine.enter(self)
+        failure = None
         try:
             if self.engine.instruments and self.kind in _INSTRUMENTED:
                 with ExitStack() as stack:
@@ -125,20 +145,25 @@ class Call:
                     await self._supervise(main)
             else:
                 await self._supervise(main)
+        except Exception as error:
+            failure = error
+            raise
         finally:
             self.engine.leave(self)
+            if self.options.record is not None:
+                self.options.record.error = failure
+            del failure  # or this frame and the error would keep each other alive
             for record in (self.options.record, self.graph_record):
                 if record is not None:
                     record.stop_reason = self.reason
-                    record.stopped_at = (self._halted_at or time.time()) if self.reason else None
+                    record.stopped_at = (self.halted_at or time.time()) if self.reason else None
 
     async def _supervise(self, main: Callable[[Branch], Awaitable[None]]) -> None:
         self._caller = anyio.get_current_task()
         self._context = contextvars.copy_context()
         self.deadline: float = min(anyio.current_effective_deadline(), self.hidden_deadline)
         signal = self.options.signal
-        if signal is not None:
-            signal._listeners.add(self._on_signal)
+        unsubscribe = signal and signal.subscribe(self._on_signal)
         try:
             self._group: TaskGroup = anyio.create_task_group()
             async with self._group:
@@ -146,7 +171,7 @@ class Call:
                 try:
                     await self.done.wait()
                 except (KeyboardInterrupt, SystemExit) as interrupt:
-                    self._interrupted(interrupt)
+                    self.interrupted(interrupt)
                 except BaseException:
                     self._caller_cancelled()
                     raise
@@ -158,10 +183,10 @@ class Call:
                 self._log_errors()
                 raise
         except BaseExceptionGroup as group:  # trio delivered Ctrl-C while the group was closing
-            self._interrupted(take_apart(group, self.engine.cancelled_class).interrupt or group)
+            self.interrupted(take_apart(group, self.engine.cancelled_class).interrupt or group)
         finally:
-            if signal is not None:
-                signal._listeners.discard(self._on_signal)
+            if unsubscribe:
+                unsubscribe()
         if self._interrupt is not None:
             self._log_errors()
             raise self._interrupt
@@ -171,14 +196,18 @@ class Call:
 
     def _error(self) -> BaseException:
         if self.reason is None:  # nothing was halted, and yet steps are left: they wait for paused ones
-            self.reason = "paused"
-            assert self.journal is not None
-            return self.step.pause() if self.step is not None else self.journal.pause_error()
+            if self.journal is None:
+                assert self.within is not None
+                self.reason = "paused"
+                return self.within.pause()
+            error = self.journal.unfinished_error()
+            self.reason = "paused" if is_pause(error) else "error"
+            return error
         first = self.errors[0][1] if self.errors else None
-        if first is not None and first is self._inner_error:
+        if first is not None and first is self.inner_error:
             self.reason = "error"
         if self.reason == "error" and isinstance(self.owner, Call):
-            self.owner._inner_error = first
+            self.owner.inner_error = first
         if self.reason in ("error", "paused") or isinstance(first, RunStoppedError):
             return first_of(self.errors)
         return note_others(stop_error(self.reason, self.kind, self.name), self.errors)
@@ -210,10 +239,10 @@ class Call:
     def spawn(self, fn: Callable[[Branch], Awaitable[None]]) -> None:
         """Run `fn` in a new branch, which sees the caller's context variables and no step's."""
         branch = Branch(self)
-        self._context.run(lambda: self._group.start_soon(self._run_branch, fn, branch, name=self.name))
+        self._context.run(lambda: self._group.start_soon(self.run_branch, fn, branch, name=self.name))
         self.branches.add(branch)
 
-    async def _run_branch(self, fn: Callable[[Branch], Awaitable[None]], branch: Branch) -> None:
+    async def run_branch(self, fn: Callable[[Branch], Awaitable[None]], branch: Branch) -> None:
         try:
             branch.began = True
             current_branch.set(branch)
@@ -234,7 +263,7 @@ class Call:
         """Sort out what a branch caught. A cancellation ends here, as the caller's task gets its own."""
         parts = take_apart(raised, self.engine.cancelled_class)
         if parts.interrupt is not None:
-            self._interrupted(parts.interrupt)
+            self.interrupted(parts.interrupt)
         elif parts.cancelled and parts.error is None:
             self.stopping()
             if not branch.scope.cancel_called:
@@ -244,7 +273,8 @@ class Call:
     def fail(self, where: str, error: BaseException) -> None:
         self.stopping()  # a stop or a cancellation that came first must count as first
         self.errors.append((where, error))
-        self.halt("error", self.options.error_grace)
+        if len(self.errors) == 1:  # a later error could bring no deadline forward
+            self.halt("error", self.options.error_grace)
 
     # From any task
 
@@ -267,21 +297,56 @@ class Call:
             return True
         return self.parent is not None and self.kind != "cleanup" and self.parent.advised_to_stop()
 
+    def node_type(self, name: str) -> NodeType[Any, Any]:
+        return self.engine.router.declared(NodeType(name))
+
+    def cannot_wait(self) -> bool:
+        """Say whether a slow reader must lose events, and not hold this call up."""
+        return self.engine.draining or self.kind == "cleanup" or self.advised_to_stop()
+
+    @contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """Surround a wait of a body. A stop ends it at once, since there is no step that it could cut short."""
+        self._waits = self._waits or set()
+        with anyio.CancelScope() as scope:
+            if self.stopping() and self.reason in STOPS:
+                scope.cancel()
+            self._waits.add(scope)
+            try:
+                yield
+            finally:
+                self._waits.discard(scope)
+        if scope.cancelled_caught:
+            raise stop_error(self.reason or "stopped", self.kind, self.name)
+
+    async def report(self, event: StepEvent) -> None:
+        """Pass on progress, waiting while a reader is behind."""
+        for listener in self.listeners:
+            listener.put(event, self)
+        for stream in self.streams:
+            if stream.is_full():
+                await stream.wait_for_room(self)
+            stream.put(event, self)
+        if self.received is not None and self.received.report is not None:
+            await self.received.report(event.payload)
+
     def halt(self, reason: StopReason, grace: float) -> None:
         """Start no more steps, and cancel the running ones after `grace` seconds."""
-        if self._halted_at is None:
-            self._halted_at = time.time()
+        if self.halted_at is None:
+            self.halted_at = time.time()
             if any(branch.step and branch.busy for branch in self.branches):
                 self._group.start_soon(self._log_slow_drain, name=self.name)
         self.reason = self.reason or reason
         for branch in self.branches:
             branch.cancel_after(self._grace_of(branch, reason, grace))
         if reason in STOPS:
+            for scope in self._waits or ():
+                scope.cancel()
             for call in self.nested or ():
                 if call.follows_stops:
                     call.halt(reason, grace)
         for stream in self.streams:
-            stream._wake_writers()
+            stream.writable.notify()
 
     def _grace_of(self, branch: Branch, reason: StopReason, grace: float) -> float:
         if not branch.busy or reason == "shutdown":
@@ -300,11 +365,6 @@ class Call:
             branch.scope.shield = False
         if self.cancelled:
             self.halt("cancelled", 0)
-
-    def adopt_reason(self, inner: "Call") -> None:
-        """Let a body that only passes on what `inner` raised give the same reason for stopping."""
-        self.reason = self.reason or inner.reason
-        self._halted_at = self._halted_at or inner._halted_at
 
     def _caller_cancelled(self) -> None:
         if not self.cancelled:
@@ -327,21 +387,21 @@ class Call:
         """Say whether a halt's grace has run out, so that a cancellation in a body comes from that halt."""
         return any(branch.scope.cancel_called for branch in self.branches)
 
-    def _interrupted(self, interrupt: BaseException) -> None:
+    def interrupted(self, interrupt: BaseException) -> None:
         self._interrupt = self._interrupt or interrupt
         self.cancelled = True
         self.reason = "cancelled"
         self.waive_graces()
         # Only the outermost call raises it. Raised in a task of a plan's own, it would stop asyncio's loop.
         if self.parent is not None:
-            self.parent._interrupted(interrupt)
+            self.parent.interrupted(interrupt)
 
     def _on_signal(self) -> None:
         self.engine.call_soon(self._check_signal)
 
     def _check_signal(self) -> None:
         assert self.options.signal is not None
-        grace = self.options.signal._grace
+        grace = self.options.signal.grace
         if grace != self._signal_grace and grace is not None and not self.done.is_set():
             self._signal_grace = grace
             self.halt("stopped", grace)
@@ -358,13 +418,8 @@ class Call:
             patience *= 2
 
 
-def log_wait(who: str, names: list[str]) -> None:
-    more = f"; and {len(names) - _NAMES_IN_LOG} more" if len(names) > _NAMES_IN_LOG else ""
-    logger.warning("%s and waits for: %s%s", who, "; ".join(sorted(names)[:_NAMES_IN_LOG]), more)
-
-
 async def call_body(body: Callable[[], Awaitable[T]]) -> T:
-    """Be the frame below which the code is the application's. See `_interrupts`."""
+    """Await the application's code. This is a function so that `interrupts.py` can let Ctrl-C into it."""
     return await body()
 
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from ditto_trio._support.waiting import first_error
 from ditto_trio.contracts import DittoError, RunStoppedError
 
-from .._durable import Paused
-
 _NOTES_SHOWN = 10
+
+
+class Paused(BaseException):
+    """Unwinds a step that cannot go on for now. `except Exception` in a handler must not catch it."""
 
 
 class Unwinding(NamedTuple):
@@ -36,7 +38,7 @@ def take_apart(raised: BaseException, cancelled_class: type[BaseException]) -> U
     return Unwinding(interrupt, raised.subgroup(cancellations) is not None, rest if control else raised)
 
 
-def unexpected_cancellation(raised: BaseException) -> DittoError:
+def unexpected_cancellation(raised: BaseException | None) -> DittoError:
     """Give an ordinary error, because the cancellation itself would look like the caller's own."""
     error = DittoError(
         "A cancellation was raised that nobody had asked for, probably by awaiting a cancelled asyncio task.",
@@ -44,6 +46,11 @@ def unexpected_cancellation(raised: BaseException) -> DittoError:
     )
     error.__cause__ = raised
     return error
+
+
+def is_pause(error: BaseException) -> bool:
+    """Say whether a durable run raised this because it waits for an answer, or for a step to be settled."""
+    return isinstance(error, DittoError) and error.code in ("RUN_PAUSED", "UNKNOWN_OUTCOME")
 
 
 def stop_error(reason: str, kind: str, name: str) -> RunStoppedError:

@@ -1,6 +1,5 @@
 """Turning a request to run something into a call: checks first, then a `Call` with its scheduler."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -8,13 +7,16 @@ from typing import Any, TypeVar
 
 from ditto_trio._support.nodes import as_node_type
 from ditto_trio._support.rules import LIMIT
+from ditto_trio._support.unknown_keys import without_unknown_keys
 from ditto_trio.contracts import GraphError, NodeType, from_json
 
-from .._describe.graph import Graph, Results
+from .._describe.graph import Graph, Results, index_of
 from .._describe.options import DEFAULT_OPTIONS, RunOptions
 from .._describe.ports import Invocation
-from .._durable import Journal
+from .._durable import GraphJournal, Journal
+from .._workers.replica import Replica
 from .call import Call
+from .durable_call import DurableCall
 from .lifecycle import Engine
 from .scheduler import GraphRun, Scheduler
 from .step import StepRun
@@ -25,44 +27,43 @@ Pins = Mapping[str, str]
 
 
 class Launcher:
-    """Starts calls for an owner: a step, a body, or nobody if the application itself calls."""
+    """Starts calls for an owner: a step, a body, or nobody if the application itself calls.
 
-    def __init__(self, engine: Engine) -> None:
+    `journal` stores those calls, if the owner is a durable plan.
+    """
+
+    __slots__ = ("engine", "journal", "owner")
+
+    def __init__(self, engine: Engine, owner: Call | StepRun | None, journal: Journal | None = None) -> None:
         self.engine = engine
+        self.owner = owner
+        self.journal = journal
 
     def launch(
         self,
-        owner: Call | StepRun | None,
         kind: str,
         name: str,
         args: tuple[Any, ...],
         given: RunOptions,
-        main: Callable[[Call], Awaitable[T]],
+        main: Callable[[Call, Journal | None], Awaitable[T]],
+        *,
+        strict: bool = True,
     ) -> Awaitable[T]:
         """Await `main` with a new call. `args` are what a checkpoint recognises the call by."""
-        if owner is None:
-            options = DEFAULT_OPTIONS.inner(given)
-        elif isinstance(owner, Call):
+        owner = self.owner
+        if isinstance(owner, Call):
             options = owner.options.inner(given)
+        elif owner is not None and ((around := owner.call.options).wait_for_worker or around.wait_while_busy):
+            waits: RunOptions = {
+                "wait_for_worker": around.wait_for_worker,
+                "wait_while_busy": around.wait_while_busy,
+            }
+            options = DEFAULT_OPTIONS.inner(waits | given)
         else:
-            patience = owner.call.options.wait_for_worker
-            options = DEFAULT_OPTIONS.inner({"wait_for_worker": patience} if patience else {})
-        if (checkpoint := options.checkpoint) is None:
-            return main(Call(self.engine, kind, name, options, owner))
-
-        # The checkpoint is held by a body around the call, so that it is let go after the last step has
-        # ended, whatever happens to the caller. The signal stays inside, as it must not cancel that body.
-        holder = Call(self.engine, "durable run", name, dataclasses.replace(options, signal=None), owner)
-
-        async def work(journal: Journal) -> T:
-            call = Call(self.engine, kind, name, dataclasses.replace(options, record=None), holder)
-            call.journal = journal
-            try:
-                return await main(call)
-            finally:
-                holder.adopt_reason(call)
-
-        return holder.run_body(lambda: checkpoint._drive(holder, kind, args, work))
+            options = DEFAULT_OPTIONS.inner(given)
+        if options.checkpoint is None:
+            return main(Call(self.engine, kind, name, options, owner), self.journal)
+        return DurableCall(self.engine, kind, name, args, strict, options, owner, main).run()
 
     def limit(self, concurrency: float | None) -> float:
         if concurrency is None:
@@ -74,7 +75,7 @@ class Launcher:
         if not isinstance(graph, Graph):
             raise GraphError(f"Expected a Graph, not {type(graph).__name__}. To call one node, use invoke.")
         for step_id, worker_id in _pairs(pins) if pins else ():
-            spec = graph._find(step_id)
+            spec = index_of(graph).by_id.get(step_id)
             if spec is None:
                 raise GraphError(f"workers= pins {step_id!r}, which is not a step of graph {graph.id!r}.")
             replica = self.engine.router.replicas.get(worker_id) if isinstance(worker_id, str) else None
@@ -95,7 +96,6 @@ class Launcher:
 
     def run(
         self,
-        owner: Call | None,
         graph: Graph[Any],
         input: Any,
         concurrency: float | None,
@@ -105,18 +105,14 @@ class Launcher:
         self.check(graph, pins)
         limit = self.limit(concurrency)
         pins = dict(pins) if pins else None
-        return self.launch(
-            owner,
-            "run",
-            graph.id,
-            (graph, input),
-            options,
-            lambda c: execute(GraphRun(c, graph, input, pins), limit),
-        )
+
+        def main(call: Call, journal: Journal | None) -> Awaitable[Results]:
+            return execute(GraphRun(call, graph, input, pins), limit, journal)
+
+        return self.launch("run", graph.id, (graph, input), options, main)
 
     def invoke(
         self,
-        owner: Call | StepRun | None,
         node: NodeType[Any, Any] | str,
         input: Any,
         worker_id: str | None,
@@ -124,32 +120,31 @@ class Launcher:
     ) -> Awaitable[Any]:
         graph = _graph_of(node)
 
-        async def main(call: Call) -> Any:
+        async def main(call: Call, journal: Journal | None) -> Any:
             run = GraphRun(call, graph, input, None if worker_id is None else {graph.id: worker_id})
             run.single = True
-            return (await execute(run, 1))[graph.id]
+            return (await execute(run, 1, journal))[graph.id]
 
-        return self.launch(owner, "invoke", graph.id, (graph, input), options, main)
+        return self.launch("invoke", graph.id, (graph, input), options, main)
 
     def run_at_home(
-        self, step: StepRun, graph: Graph[Any], input: Any, concurrency: float | None
+        self, home: Replica, graph: Graph[Any], input: Any, concurrency: float | None
     ) -> Awaitable[Results]:
         self.check(graph, None)
-        limit, home = self.limit(concurrency), step.replica
-        assert home is not None
-        for spec in graph._index.steps:
-            if spec.node.name not in home.handlers:
+        limit = self.limit(concurrency)
+        for spec in index_of(graph).steps:
+            if spec.handler is None and spec.node.name not in home.handlers:
                 raise GraphError(
                     f"ctx.run stays on worker {home.address.worker_id!r}, which has no node {spec.node} for "
                     f"step {spec.id!r}. Use ctx.invoke to reach other workers."
                 )
 
-        def main(call: Call) -> Awaitable[Results]:
+        def main(call: Call, journal: Journal | None) -> Awaitable[Results]:
             run = GraphRun(call, graph, input, None)
             run.home = home
-            return execute(run, limit)
+            return execute(run, limit, journal)
 
-        return self.launch(step, "run", graph.id, (), {}, main)
+        return self.launch("run", graph.id, (), {}, main)
 
     def receive(self, invocation: Invocation, options: RunOptions) -> Awaitable[Any]:
         name, target = invocation.node.name, invocation.target
@@ -164,31 +159,37 @@ class Launcher:
         node, input = replica.capabilities[name], invocation.input
         if node.input is not Any and not node.decodes_input:
             input = from_json(node.input, input, ignore_unknown=True)
+        elif node.decodes_input:
+            input = without_unknown_keys(node, input)
 
-        async def main(call: Call) -> Any:
-            call.forward, call.trace = invocation.report, invocation.trace
+        async def main(call: Call, journal: Journal | None) -> Any:
+            call.received, call.trace = invocation, invocation.trace
             call.hidden_deadline = min(call.hidden_deadline, invocation.deadline)
             run = GraphRun(call, _graph_of(node), input, {name: target.worker_id})
             run.single, run.execution = True, invocation.execution
             run.idempotency_key = invocation.idempotency_key
-            return (await execute(run, 1))[name]
+            try:
+                return (await execute(run, 1, journal))[name]
+            finally:
+                invocation.in_doubt = run.in_doubt
 
-        return self.launch(None, "receive", name, (), options, main)
+        return self.launch("receive", name, (), options, main)
 
 
-async def execute(run: GraphRun, limit: float) -> Results:
+async def execute(run: GraphRun, limit: float, journal: Journal | None) -> Results:
     """Run one graph as the whole of its call."""
     call = run.call
-    if (step := call.step) is not None:
+    if journal is not None:
+
+        def durably(stored: GraphJournal) -> Awaitable[Results]:
+            call.journal = stored
+            return execute(run, limit, None)
+
+        return await journal.graph(run.graph, run.input, durably, cleanup=call.kind == "cleanup")
+    if (step := call.within) is not None:
         step.nested_count += 1
         run.nested_at = step.nested_count
-    elif call.journal is not None:
-        return await call.journal.graph(run, functools.partial(_execute, run, limit))
-    return await _execute(run, limit)
-
-
-async def _execute(run: GraphRun, limit: float) -> Results:
-    await run.call.supervise(Scheduler(run, limit).work)
+    await call.supervise(Scheduler(run, limit).work)
     return run.results()
 
 

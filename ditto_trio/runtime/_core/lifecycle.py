@@ -15,27 +15,27 @@ Invariants:
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import anyio
 import anyio.lowlevel
 import sniffio
 
 from ditto_trio._support.threads import thread_safe_access
+from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.contracts import GraphError, RuntimeClosedError
 
-from .._describe.ports import ArtifactStore, Instrument
+from .._describe.instrument import Instrument
+from .._describe.ports import ArtifactStore
 from .._describe.services import RuntimeServices
-from .._events.fabric import EventFabric
-from .._events.inbox import Inbox
-from .._workers.replica import Keeper
+from .._events.fabric import Event
+from .._watch import current_watcher
+from .._workers.replica import Keeper, Replica
 from .._workers.router import Router
 from .branch import current_branch, enclosing_branches
-from .call import SLOW_DRAIN, Call, log_wait
+from .call import SLOW_DRAIN, Call
+from .drain_log import log_wait
 from .failures import take_apart
-
-if TYPE_CHECKING:
-    from .launch import Launcher
 
 RuntimeState: TypeAlias = Literal["new", "open", "draining", "cancelling", "closed"]
 """A closing runtime is `"draining"` until its deadline, and `"cancelling"` what is left after that."""
@@ -43,15 +43,27 @@ RuntimeState: TypeAlias = Literal["new", "open", "draining", "cancelling", "clos
 _Job: TypeAlias = functools.partial[Awaitable[None]]
 
 
+class Events(Protocol):
+    """The runtime's inbox of events, which takes part in opening and closing."""
+
+    def open(self) -> None: ...
+    async def emit(self, event: Event) -> None: ...
+    async def take_in_transit(self) -> None: ...
+    def refuse_outsiders(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class Engine:
     """The state behind a `Runtime`."""
 
-    launcher: "Launcher"
+    # `Runtime` sets these, as they are built on the engine.
+    events: Events
+    inline: Replica  # stands in for a worker where a step has its own handler
+    make_context: Callable[[Any], object]
 
     def __init__(
         self,
         services: RuntimeServices,
-        fabric: EventFabric,
         artifacts: ArtifactStore | None,
         instruments: Sequence[Instrument],
         drain_timeout: float,
@@ -61,7 +73,6 @@ class Engine:
         self.instruments = instruments
         self.drain_timeout = drain_timeout
         self.router = Router()
-        self.events = Inbox(self, fabric)
         self.calls: set[Call] = set()
         self.keepers: dict[Keeper, None] = {}  # in the order of registration
         self.opened = False
@@ -70,7 +81,7 @@ class Engine:
         self.last_branch, self.slice_ends = 0, 0.0  # the scheduler's time slice
         self._unbegun: set[_Job] = set()
         self._closing = False
-        self._call_ended: anyio.Event | None = None
+        self._call_ended = Wakeup()
         self._disposal_failure: BaseException | None = None
         self._interrupt: BaseException | None = None
         self._reported = False
@@ -86,9 +97,11 @@ class Engine:
     async def open(self) -> None:
         if self.opened:
             raise RuntimeClosedError("A runtime can be entered only once. Make a new one.")
+        self.watcher = current_watcher.get()
         self.cancelled_class = anyio.get_cancelled_exc_class()
         self._call_soon, self.clock = thread_safe_access()
         self._loop: Any = anyio.lowlevel.current_token().native_token
+        self._is_asyncio = sniffio.current_async_library() == "asyncio"
         self._closed = anyio.Event()
         self._patience = anyio.CancelScope()  # its deadline is the close deadline
         self._nursery = anyio.create_task_group()
@@ -127,8 +140,8 @@ class Engine:
         self._start(job)
 
     def _start(self, job: _Job) -> None:
-        self._nursery.start_soon(self._run_job, job, name=job.func.__qualname__)
-        if hasattr(self._loop, "call_soon"):  # asyncio keeps order: this comes after the task's first turn
+        self._nursery.start_soon(self.run_job, job, name=job.func.__qualname__)
+        if self._is_asyncio:  # asyncio keeps order: this comes after the task's first turn
             self._loop.call_soon(self._restart_if_lost, job)
 
     def _restart_if_lost(self, job: _Job) -> None:
@@ -136,7 +149,7 @@ class Engine:
             sniffio.current_async_library_cvar.set("asyncio")  # anyio cannot tell, outside a task
             self._start(job)
 
-    async def _run_job(self, job: _Job) -> None:
+    async def run_job(self, job: _Job) -> None:
         if job in self._unbegun:
             self._unbegun.remove(job)
             with anyio.CancelScope(shield=True):
@@ -172,8 +185,8 @@ class Engine:
         self.calls.discard(call)
         if call.owner is not None and call.owner.nested:
             call.owner.nested.discard(call)
-        if self._call_ended is not None:
-            self._call_ended.set()
+        if self.draining:
+            self._call_ended.notify()
 
     # Closing
 
@@ -216,7 +229,7 @@ class Engine:
         if not self._closing:
             self._closing = True
             for stream in {stream for call in self.calls for stream in call.streams}:
-                stream._wake_writers()
+                stream.writable.notify()
             self.spawn(self._shut_down)
 
     async def _shut_down(self) -> None:
@@ -251,7 +264,6 @@ class Engine:
         while unfinished():
             with anyio.move_on_after(patience):
                 while unfinished():
-                    self._call_ended = anyio.Event()
                     await self._call_ended.wait()
                 return
             names = [name for call in self.calls for name in call.running_steps()]

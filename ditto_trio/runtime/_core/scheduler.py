@@ -9,6 +9,7 @@ Invariants:
    are few until a step really does block, so that wide graphs of quick steps cost few tasks too.
 4. A branch whose step changed a context variable ends, so every step starts from the caller's variables.
 5. Steps that never block give the event loop a turn every millisecond, or no deadline could fire.
+6. When only paused steps are left, one branch waits for the journal, and queues those that get an answer.
 """
 
 import operator
@@ -22,7 +23,7 @@ from typing import Any
 
 import anyio.lowlevel
 
-from .._describe.graph import Graph, Results
+from .._describe.graph import Graph, Results, index_of
 from .._describe.ports import Execution
 from .._describe.step_spec import StepSpec
 from .._records.record import GraphRecord, StepRecord
@@ -39,24 +40,25 @@ class GraphRun:
 
     home: Replica | None = None  # for `ctx.run`: the replica that runs every step
     record: GraphRecord | None = None
-    round = 0  # its place in a loop, from 1
     nested_at = 0  # its place among the calls that its step has made through `ctx`
     # A single call is run as a graph of one step. It works for its caller's step, or for none.
     single = False
     execution: Execution | None = None
     idempotency_key: str | None = None
+    paused: list[StepRun] | None = None
+    in_doubt = False  # a step has ended as unknown
 
     def __init__(self, call: Call, graph: Graph[Any], input: Any, pins: Mapping[str, str] | None) -> None:
         self.call = call
         self.graph = graph
         self.input = input
         self.pins = pins
-        self.index = index = graph._index
+        self.index = index = index_of(graph)
         self.outputs: dict[str, Any] = {}
         self.unmet_needs = index.need_counts.copy()
         self.ready = deque(index.roots)
         self.unfinished = len(index.steps)
-        if call.records or call.streams or call.engine.instruments:
+        if call.records or call.streams or call.listeners or call.engine.instruments:
             self._open_record()
 
     @cached_property
@@ -65,18 +67,33 @@ class GraphRun:
 
     @cached_property
     def key(self) -> str:
-        """What the idempotency keys of its steps are made from. A journal sets one that survives a resume."""
-        return f"{self.call.step.idempotency_key}/{self.nested_at}" if self.call.step else self.id
+        """What the idempotency keys of its steps are made from."""
+        call = self.call
+        if call.journal is not None:
+            return call.journal.key
+        return f"{call.within.idempotency_key}/{self.nested_at}" if call.within else self.id
 
     def _open_record(self) -> None:
         graph_id, call = self.graph.id, self.call
         steps = {
-            s.id: StepRecord(id=s.id, node=s.node.name, graph_id=graph_id, run_id=self.id, depends_on=s.needs)
+            s.id: StepRecord(
+                id=s.id,
+                node=s.node.name,
+                label=s.label,
+                graph_id=graph_id,
+                run_id=self.id,
+                depends_on=s.needs,
+            )
             for s in self.index.steps
         }
-        parent = call.step.record if call.step else None
+        parent = call.within.record if call.within else None
         self.record = call.graph_record = GraphRecord(
-            graph_id=graph_id, run_id=self.id, steps=steps, parent=parent, started_at=time.time()
+            graph_id=graph_id,
+            run_id=self.id,
+            steps=steps,
+            parent=parent,
+            plan=call.plan_record,
+            started_at=time.time(),
         )
         for record in call.records:
             record.graphs.append(self.record)
@@ -136,6 +153,12 @@ class Scheduler:
                     branch.step = None
                 if succeeded:
                     run.finish(step.spec)
+                elif step.paused and call.journal is not None:
+                    run.paused = run.paused or []
+                    run.paused.append(step)
+            elif run.paused and not self._running:
+                if not await self._wait_for_answers(run):
+                    return
             elif run.index.steps or call.complete:  # a graph of no steps is finished by whoever finds it
                 return
             if not run.unfinished and not self._advance(run):
@@ -150,6 +173,20 @@ class Scheduler:
             elif time.perf_counter() > engine.slice_ends and not self._resting:
                 await self._rest()
                 engine.slice_ends = time.perf_counter() + TIME_SLICE
+
+    async def _wait_for_answers(self, run: GraphRun) -> bool:
+        journal, paused, run.paused = self._call.journal, run.paused or [], None
+        assert journal is not None
+        try:
+            answered = await journal.wait()
+        except self._call.engine.cancelled_class:
+            for step in paused if journal.withdrawn else ():
+                step.withdraw()
+                step.announce_end()
+            raise
+        run.ready.extend(step.spec for step in paused if step.id in answered)
+        run.paused = [step for step in paused if step.id not in answered] if answered else None
+        return bool(answered)
 
     def _advance(self, finished: GraphRun) -> bool:
         """Go on to the next graph, if there is one."""

@@ -2,23 +2,27 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
 import anyio.lowlevel
 
-from ditto_trio.contracts import DittoError, NodeResult, NodeType, StepTimeoutError, TransportError
+from ditto_trio._support.nodes import result_in
+from ditto_trio.contracts import GraphError, JsonValue, NodeType, StepTimeoutError
 
 from .._describe.ports import Execution
-from .._describe.step_spec import Retry, StepSpec
-from .._durable import Paused, step_key
+from .._describe.step_event import FailedStepEvent, StepEvent
+from .._describe.step_spec import Retry, StepSpec, pause_before_retry
+from .._durable import Asking, step_key
 from .._records.record import StepRecord, StepStatus, usage_of
-from .._stream import StepEvent
 from .._workers.replica import Replica
 from .branch import Branch
 from .dispatch import dispatch
+from .failures import Paused, take_apart
+from .status import StepState
 
 if TYPE_CHECKING:
     from .call import Call
@@ -28,25 +32,14 @@ TIME_SLICE = 0.001  # seconds that steps may keep the event loop to themselves
 _NO_OUTPUTS: MappingProxyType[str, Any] = MappingProxyType({})
 
 
-def _is_in_doubt(error: BaseException) -> bool:
-    """Say whether the work may have had its effect: a reply was lost, from a worker or from a store."""
-    if isinstance(error, TransportError) and error.status == "outcome_unknown":
-        return True
-    return isinstance(error, DittoError) and error.code == "OUTCOME_UNKNOWN"
-
-
-class StepRun:
+class StepRun(StepState):
     # Class attributes until they change, which for most steps is never.
-    status: StepStatus = "not_started"
     input: Any = None
     output: Any = None
-    error: BaseException | None = None
     record: StepRecord | None = None
     replica: Replica | None = None
-    attempts = 0
+    context: object = None  # the `ctx` of the handler that is running
     timeout_at = math.inf
-    unconfirmed = False  # the attempt left remote work behind whose end nobody has confirmed
-    paused = False
     nested: "set[Call] | None" = None
     nested_count = 0
     slice_ends = math.inf  # counted from its first report
@@ -66,13 +59,13 @@ class StepRun:
                 found = {}
                 for id in spec.needs:
                     if id not in run.outputs and id not in spec.optional:
-                        self.status = "skipped"
+                        self.skip()
                         return True
                     found[id] = run.outputs.get(id)
                 needed = MappingProxyType(found)
             try:
                 if spec.when is not None and not spec.when(run.input, needed):
-                    self.status = "skipped"
+                    self.skip()
                     return True
                 self.input = spec.bind(run.input, needed)
             except (KeyError, TypeError) as error:  # the usual slips, whose tracebacks name no step
@@ -81,8 +74,7 @@ class StepRun:
                     f"outputs of the step's own dependencies only: {list(spec.needs)}."
                 )
                 raise
-            # A step is durable as a whole, so what it calls through `ctx` is not stored apart.
-            if self.call.journal is not None and self.call.step is None:
+            if self.call.journal is not None:
                 output = await self.call.journal.step(self)
             else:
                 output = await (dispatch(self) if spec.retry is None else self._retry(spec.retry))
@@ -92,32 +84,22 @@ class StepRun:
             self._unwound(raised)
             return False
         self.output = run.outputs[spec.id] = output
-        if isinstance(output, NodeResult) and (failure := output.exception()):
-            self.error = failure
-            self.status = "unknown" if _is_in_doubt(self.error) else "failed"
-        else:
-            self.status, self.error = "succeeded", None
+        self.end_with_output(output)
+        if self.status == "unknown":
+            run.in_doubt = True
         return True
-
-    async def perform(self) -> Any:
-        """Make every attempt that the step is allowed, and give the last one's output."""
-        return await (dispatch(self) if self.spec.retry is None else self._retry(self.spec.retry))
 
     def _unwound(self, raised: BaseException) -> None:
         parts = self.call.absorb(raised, self.branch)
-        if parts.error is not None:
-            self.status, self.error = self._failure_status(parts.error), parts.error
+        if parts.error is None:
+            self.end_early(parts.interrupt)
+        else:
+            self.end_with_error(parts.error)
             self.call.fail(self.describe(), parts.error)
-        elif self.paused:
-            self.status = "paused" if self.status == "running" else self.status
-        elif self.status == "running":
-            self.status, self.error = "unknown" if self.unconfirmed else "cancelled", parts.interrupt
-        # Otherwise it was cancelled while it waited, and is still not started, or failed by its last attempt.
-        if self.status == "unknown" and self.call.step is not None:
-            self.call.step.unconfirmed = True
-
-    def _failure_status(self, error: BaseException) -> StepStatus:
-        return "unknown" if _is_in_doubt(error) or self.unconfirmed else "failed"
+        if self.status == "unknown":
+            self.run.in_doubt = True
+            if self.call.within is not None:
+                self.call.within.unconfirmed = True
 
     async def _retry(self, retry: Retry) -> Any:
         attempt = 0
@@ -130,9 +112,10 @@ class StepRun:
                 if (pause := self._pause_before_retry(retry, attempt, error, timed_out=False)) is None:
                     raise
             else:
-                if not isinstance(self.output, NodeResult) or not (failure := self.output.exception()):
+                result = result_in(self.output)
+                if result is None or not (failure := result.exception()):
                     return self.output
-                timed_out = self.output.status == "timeout"
+                timed_out = result.status == "timeout"
                 if (pause := self._pause_before_retry(retry, attempt, failure, timed_out=timed_out)) is None:
                     return self.output
             await anyio.sleep(pause)
@@ -143,11 +126,11 @@ class StepRun:
     ) -> float | None:
         # A handler may answer its timeout's cancellation with an error of its own.
         timed_out = timed_out or (self.status == "running" and self.timeout_at <= anyio.current_time())
-        self.status, self.error = self._failure_status(error), error
+        self.end_with_error(error)
         may_have_worked = timed_out or isinstance(error, StepTimeoutError) or self.status == "unknown"
         if self.call.stopping() or (may_have_worked and not self.idempotent):
             return None
-        return retry._pause_after(attempt, error)
+        return pause_before_retry(retry, attempt, error)
 
     async def unless_stopping(self) -> None:
         """Be cancelled if the call has begun to stop. Every wait before a handler starts ends with this."""
@@ -155,10 +138,50 @@ class StepRun:
             self.branch.cancel_after(0)
             await anyio.sleep_forever()
 
+    # For checkpoints. `DurableStep` describes these.
+
+    async def perform(self) -> Any:
+        await self.unless_stopping()
+        return await (dispatch(self) if self.spec.retry is None else self._retry(self.spec.retry))
+
+    def ending(self, raised: BaseException) -> Literal["paused", "failed", "unknown"]:
+        if self.paused and not any(take_apart(raised, self.call.engine.cancelled_class)):
+            return "paused"
+        if not isinstance(raised, Exception):  # it may have been cancelled between two attempts
+            return "failed" if self.status == "failed" else "unknown"
+        self.call.stopping()  # brings the branch's scope up to date with the caller's
+        timed_out = isinstance(raised, StepTimeoutError) and raised.code == StepTimeoutError.code
+        cut_short = timed_out or self.branch.scope.cancel_called
+        return "failed" if not cut_short and self.is_sure_to_have_failed(raised) else "unknown"
+
     def pause(self) -> Paused:
-        """Give the exception that ends this step for now. Its call goes on with the independent ones."""
         self.paused = True
         return Paused()
+
+    def hold(self, status: StepStatus) -> Paused:
+        self.keep_status(status)
+        return self.pause()
+
+    def _stored_step(self) -> "tuple[StepRun, list[list[str]]]":
+        """Give the step that this one is stored as, and the way there. What runs inside a step is not stored."""
+        step, place = self, []
+        while step.call.journal is None and step.call.within is not None:
+            place.append([step.run.graph.id, step.spec.id])
+            step = step.call.within
+        return step, place
+
+    def ask(self, asking: Asking) -> Any:
+        stored, place = self._stored_step()
+        if stored.call.journal is None:
+            raise not_durable(f"{self.describe()} asked a question")
+        if (answer := stored.call.journal.ask(stored, place, asking)) is not None:
+            return answer[0]
+        stored.pause()  # it must wait too, even if its handler goes on without this call
+        raise self.pause()
+
+    def earlier_answers(self) -> Sequence[tuple[JsonValue, JsonValue]]:
+        stored, _ = self._stored_step()
+        return () if stored.call.journal is None else stored.call.journal.earlier_answers(stored)
 
     # Records, streams and instruments
 
@@ -166,7 +189,7 @@ class StepRun:
         assert self.run.record is not None
         self.record = record = self.run.record.steps[self.spec.id]
         for stream in self.call.streams:
-            await stream._room(self.call)
+            await stream.wait_for_room(self.call)
             await self.unless_stopping()
         with ExitStack() as stack:
             for instrument in self.call.engine.instruments:
@@ -174,23 +197,27 @@ class StepRun:
             try:
                 return await self.execute()
             finally:
-                self._update(record)
-                if self.status != "not_started" or record.started_at is not None:
-                    record.ended_at = time.time()
-                    self._tell_streams("ended")
+                self.announce_end()
 
     def announce_start(self, record: StepRecord) -> None:
         self._update(record)
-        if record.started_at is None:
-            record.started_at = time.time()
-            self._tell_streams("started")
+        if self.attempts == 1 and (record.started_at is None or record.ended_at is not None):
+            record.started_at, record.ended_at = time.time(), None
+            self._tell("started")
+
+    def announce_end(self) -> None:
+        if (record := self.record) is not None:
+            self._update(record)
+            if self.status != "not_started" or record.started_at is not None:
+                record.ended_at = time.time()
+                self._tell("ended")
 
     async def report(self, payload: Any) -> None:
-        for stream in self.call.streams:
-            await stream._room(self.call)
-            stream._put(self._event("report", payload), self.call)
-        if self.call.forward is not None:
-            await self.call.forward(payload)
+        call = self.call
+        if call.engine.watcher is not None:
+            await call.engine.watcher.before_report(self)
+        if call.streams or call.listeners or call.received:
+            await call.report(self._event("report", payload))
 
     async def share_event_loop(self) -> None:
         """Keep a handler that only reports cancellable, without the cost of a turn for every token."""
@@ -204,15 +231,21 @@ class StepRun:
     def _update(self, record: StepRecord) -> None:
         record.status, record.attempts = self.status, self.attempts
         record.input, record.output, record.error = self.input, self.output, self.error
+        record.unknown_attempts = self.unknown_attempts
         record.usage = usage_of(self.output)
         record.worker = self.replica.address if self.replica else None
 
-    def _tell_streams(self, kind: Any) -> None:
-        for stream in self.call.streams:
-            stream._put(self._event(kind, self.output if kind == "ended" else None), self.call)
+    def _tell(self, kind: Literal["started", "ended"]) -> None:
+        if self.call.streams or self.call.listeners:
+            event = self._event(kind, self.output if kind == "ended" else None)
+            for listener in self.call.listeners:
+                listener.put(event, self.call)
+            for stream in self.call.streams:
+                stream.put(event, self.call)
 
-    def _event(self, kind: Any, payload: Any) -> StepEvent:
-        return StepEvent(
+    def _event(self, kind: Literal["started", "report", "ended"], payload: Any) -> StepEvent:
+        failed = kind == "ended" and self.error is not None
+        event = (FailedStepEvent if failed else StepEvent)(
             kind=kind,
             graph_id=self.run.graph.id,
             run_id=self.run.id,
@@ -222,8 +255,20 @@ class StepRun:
             status=self.status,
             payload=payload,
         )
+        if failed:
+            object.__setattr__(event, "error", self.error)
+        return event
 
     # Facts about the step, worked out only on demand
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    @property
+    def path(self) -> str:
+        own = self.spec.id if self.run.single else f"{self.run.graph.id}/{self.spec.id}"
+        return f"{self.call.within.path} > {own}" if self.call.within else own
 
     @property
     def node(self) -> NodeType[Any, Any]:
@@ -237,7 +282,7 @@ class StepRun:
     @property
     def execution(self) -> Execution | None:
         if self.run.single:
-            return self.call.step.execution if self.call.step else self.run.execution
+            return self.call.within.execution if self.call.within else self.run.execution
         return Execution(graph_id=self.run.graph.id, run_id=self.run.id, node_id=self.spec.id)
 
     @property
@@ -248,3 +293,10 @@ class StepRun:
         if self.run.single:
             return f"The call to {self.spec.node}"
         return f"Step {self.spec.id!r} ({self.spec.node}) of graph {self.run.graph.id!r}"
+
+
+def not_durable(what: str) -> GraphError:
+    return GraphError(
+        f"{what}, which needs a durable run in this process. Pass checkpoint=Checkpoint(store, run_id).",
+        code="NOT_DURABLE",
+    )

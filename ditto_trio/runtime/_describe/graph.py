@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, Unpack, overload
 from ditto_trio._support.nodes import InputT, OutputT, as_node_type
 from ditto_trio.contracts import GraphError, NodeType
 
-from .step_spec import Dependency, Needs, Outputs, Step, StepOptions, StepSpec
+from .step_spec import Dependency, Needs, Outputs, Step, StepOptions, StepSpec, dependencies_of
 
 RunInputT = TypeVar("RunInputT")
 
@@ -21,6 +21,7 @@ class Index(NamedTuple):
     """What the scheduler needs to know about a graph, worked out once."""
 
     steps: list[StepSpec]
+    by_id: dict[str, StepSpec]
     roots: list[StepSpec]
     dependants: list[list[StepSpec]]  # by position
     need_counts: list[int]  # by position
@@ -52,7 +53,7 @@ class Graph(Generic[RunInputT]):
     @property
     def steps(self) -> Sequence[StepSpec]:
         """The steps, in the order they were added."""
-        return tuple(self._index.steps)
+        return tuple(self._table[: self._size])
 
     def node(
         self,
@@ -74,7 +75,7 @@ class Graph(Generic[RunInputT]):
         _check_plain_functions(id, bind, when)
         needs: list[Dependency] = []
         for item in dependencies:
-            needs += item._dependencies if isinstance(item, Needs) else [Dependency(item)]
+            needs += dependencies_of(item) if isinstance(item, Needs) else [Dependency(item)]
         return self._add(id, as_node_type(node), needs, bind, when, options)
 
     def step(
@@ -90,9 +91,9 @@ class Graph(Generic[RunInputT]):
         if not isinstance(step, Step) or not isinstance(needs, Needs):
             raise GraphError("Graph.step takes a Step, then START or steps joined by &. For ids, use .node.")
         _check_plain_functions(step.id, bind, when)
-        ids = [dependency.id for dependency in needs._dependencies]
+        ids = [dependency.id for dependency in dependencies_of(needs)]
         test = _spread(when, ids) if when else None
-        return self._add(step.id, step.node, needs._dependencies, _spread(bind, ids), test, options)
+        return self._add(step.id, step.node, dependencies_of(needs), _spread(bind, ids), test, options)
 
     def __repr__(self) -> str:
         return f"<Graph {self._id!r} of {self._size} steps>"
@@ -138,17 +139,20 @@ class Graph(Generic[RunInputT]):
             grown._by_id = {step.id: step for step in grown._table}
         return grown
 
-    @property
-    def _index(self) -> Index:
-        if self._cached_index is None:
-            steps = self._table[: self._size]
-            dependants: list[list[StepSpec]] = [[] for _ in steps]
-            for spec in steps:
-                for id in spec.needs:
-                    dependants[self._by_id[id].position].append(spec)
-            roots = [spec for spec in steps if not spec.needs]
-            self._cached_index = Index(steps, roots, dependants, [len(spec.needs) for spec in steps])
-        return self._cached_index
+
+def index_of(graph: Graph[Any]) -> Index:
+    """Give what the scheduler needs. It is kept on the graph, where users do not see it."""
+    index = graph._cached_index  # noqa: SLF001
+    if index is None:
+        steps = list(graph.steps)
+        by_id = {spec.id: spec for spec in steps}
+        dependants: list[list[StepSpec]] = [[] for _ in steps]
+        for spec in steps:
+            for id in spec.needs:
+                dependants[by_id[id].position].append(spec)
+        roots, counts = [spec for spec in steps if not spec.needs], [len(spec.needs) for spec in steps]
+        index = graph._cached_index = Index(steps, by_id, roots, dependants, counts)  # noqa: SLF001
+    return index
 
 
 class Results(Mapping[str, Any]):
@@ -177,7 +181,7 @@ class Results(Mapping[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         # The graph's order, because the order in which steps ended varies from run to run.
-        return (spec.id for spec in self._graph._index.steps if spec.id in self._outputs)
+        return (spec.id for spec in index_of(self._graph).steps if spec.id in self._outputs)
 
     def __len__(self) -> int:
         return len(self._outputs)

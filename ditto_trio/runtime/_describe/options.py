@@ -1,8 +1,9 @@
 """The options that every kind of call takes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from ditto_trio._support.rules import DELAY
 from ditto_trio.contracts import ConfigError
@@ -27,6 +28,19 @@ class RunOptions(TypedDict, total=False):
     """Seconds that running steps may go on after another step has failed. Default: no limit."""
     wait_for_worker: float
     """Seconds that a step waits for a worker with spare capacity. Default: 0, which fails at once."""
+    wait_while_busy: float
+    """The same, where `wait_for_worker` is 0, but a step that no worker could take still fails at once."""
+
+
+class PlanTerms(NamedTuple):
+    """The keyword arguments that only `plan` takes."""
+
+    max_graphs: float | None
+    concurrency: float | None
+    workers: Mapping[str, Mapping[str, str]] | None
+    name: str | None
+    strict: bool
+    hint: object
 
 
 class WhileBusy(float):
@@ -43,15 +57,17 @@ class Options:
     cancel_grace: float = 0.0
     error_grace: float = math.inf
     wait_for_worker: float = 0.0
+    wait_while_busy: float = 0.0
 
     def __post_init__(self) -> None:
         DELAY.check("cancel_grace", self.cancel_grace)
         DELAY.check("error_grace", self.error_grace)
         DELAY.check("wait_for_worker", self.wait_for_worker)
+        DELAY.check("wait_while_busy", self.wait_while_busy)
         for name, value, kind in (("signal", self.signal, StopSignal), ("record", self.record, RunRecord)):
             if value is not None and not isinstance(value, kind):
                 raise ConfigError(f"{name} must be a {kind.__name__}(), not {value!r}.")
-        if self.checkpoint is not None and not hasattr(self.checkpoint, "_drive"):
+        if self.checkpoint is not None and not hasattr(self.checkpoint, "__ditto_drive__"):
             raise ConfigError(f"checkpoint must be a Checkpoint(store, run_id), not {self.checkpoint!r}.")
 
     def inner(self, given: RunOptions) -> "Options":
@@ -65,6 +81,7 @@ class Options:
             "cancel_grace": self.cancel_grace,
             "error_grace": self.error_grace,
             "wait_for_worker": self.wait_for_worker,
+            "wait_while_busy": self.wait_while_busy,
             **given,
         }
         return Options(**merged)

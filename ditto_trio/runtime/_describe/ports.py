@@ -2,15 +2,11 @@
 
 import math
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import JsonValue, NodeType, Reference
-
-if TYPE_CHECKING:
-    from .._records.record import StepRecord
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +49,11 @@ class Invocation:
     """The calling runtime's store, for payloads that are too large to send inline."""
     stop_confirmed: bool = False
     """Set by the transport once it knows that a cancelled call has ended, or never began."""
+    in_doubt: bool = False
+    """Whether the step ended as `unknown`, even with an output. `Runtime.receive` sets it, for the transport
+    to set on the caller's side."""
+    dropped_reports: int = 0
+    """Reports that could not be passed on. The transport adds to it, and so do the calls that it leads to."""
 
 
 class Transport(Protocol):
@@ -87,20 +88,3 @@ class ArtifactStore(Protocol):
 
     async def delete(self, reference: Reference) -> bool:
         """Forget a value, and say whether it was there."""
-
-
-class Instrument(Protocol):
-    """Watches calls and steps. Its methods run on the event loop, and must not block or raise."""
-
-    def call(self, kind: str, name: str, trace: Mapping[str, str]) -> AbstractContextManager[object]:
-        """Surround a call, in the caller's task. What the call raises passes through.
-
-        `kind` is "invoke", "run", "loop", "plan", "cleanup" or "receive". `trace` is what the remote
-        caller's `trace()` gave, and is otherwise empty.
-        """
-
-    def step(self, step: "StepRecord") -> AbstractContextManager[object]:
-        """Surround a step, in the task that runs it. Nothing is raised: on exit, `step` is final."""
-
-    def trace(self) -> Mapping[str, str]:
-        """Give the context that a remote call made now should carry."""

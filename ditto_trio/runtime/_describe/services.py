@@ -3,14 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ditto_trio.config import RuntimeConfig
 from ditto_trio.contracts import ConfigError
 from ditto_trio.sandbox import Sandbox, SandboxExecutor, SandboxPolicy
-
-if TYPE_CHECKING:
-    from ditto_trio.workers.infer import ModelProvider
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -19,19 +16,20 @@ class RuntimeServices:
 
     config: RuntimeConfig
     sandbox: Sandbox
-    providers: Mapping[str, "ModelProvider"] = field(repr=False)
+    providers: Mapping[str, Any] = field(repr=False)
 
 
 def create_runtime_services(
     *,
     config: RuntimeConfig | None = None,
-    providers: Mapping[str, "ModelProvider"] | None = None,
+    providers: Mapping[str, Any] | None = None,
     sandbox: SandboxPolicy | None = None,
     sandbox_executor: SandboxExecutor | None = None,
 ) -> RuntimeServices:
     """Give a worker its own configuration, permissions and providers: `runtime.register(services=...)`.
 
-    `sandbox` replaces the permissions in `config`. `providers` are added to those that `config` names.
+    `sandbox` replaces the permissions in `config`. `providers` are `ModelProvider`s by name, and are
+    added to those that `config` names.
     """
     if not isinstance(config, RuntimeConfig | None):
         raise ConfigError("config must be a RuntimeConfig. To read one from a file, use load_config(path).")

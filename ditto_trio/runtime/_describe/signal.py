@@ -31,5 +31,15 @@ class StopSignal:
         for listener in self._listeners.copy():
             listener()
 
+    @property
+    def grace(self) -> float | None:
+        """The shortest grace that `stop` has been given, or `None` if it has not been called."""
+        return self._grace
+
+    def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
+        """Call `listener` on every later `stop`, in the thread that stops. Returns an unsubscriber."""
+        self._listeners.add(listener)
+        return lambda: self._listeners.discard(listener)
+
     def __repr__(self) -> str:
         return f"<StopSignal, {'stopped' if self.stopped else 'not stopped'}>"

@@ -8,6 +8,8 @@ from ditto_trio._support.nodes import InputT, OutputT, as_node_type
 from ditto_trio._support.rules import DELAY, LIMIT
 from ditto_trio.contracts import ConfigError, NodeType
 
+from .definition import Handler
+
 T = TypeVar("T")
 Outputs = TypeVarTuple("Outputs")
 
@@ -33,6 +35,10 @@ class Needs(Generic[*Outputs]):
         if not isinstance(other, Needs):
             return NotImplemented
         return Needs(*self._dependencies, *other._dependencies)
+
+
+def dependencies_of(needs: Needs[*Outputs]) -> tuple[Dependency, ...]:
+    return needs._dependencies  # noqa: SLF001 (hidden from users, and needed by graphs)
 
 
 START: Needs[()] = Needs()
@@ -87,12 +93,13 @@ class Retry:
         if not (isinstance(self.on, tuple) or callable(self.on)):
             raise ConfigError("Retry's on must be an exception class, a tuple of them, or a function.")
 
-    def _pause_after(self, attempt: int, error: Exception) -> float | None:
-        """Give the seconds to wait before the next attempt, or None if there is to be none."""
-        wanted = isinstance(error, self.on) if isinstance(self.on, type | tuple) else self.on(error)
-        if attempt >= self.attempts or not wanted:
-            return None
-        return min(self.backoff * 2.0 ** min(attempt - 1, 64), max(self.backoff, _LONGEST_BACKOFF))
+
+def pause_before_retry(retry: Retry, attempt: int, error: Exception) -> float | None:
+    """Give the seconds to wait before the next attempt, or None if there is to be none."""
+    wanted = isinstance(error, retry.on) if isinstance(retry.on, type | tuple) else retry.on(error)
+    if attempt >= retry.attempts or not wanted:
+        return None
+    return min(retry.backoff * 2.0 ** min(attempt - 1, 64), max(retry.backoff, _LONGEST_BACKOFF))
 
 
 class StepOptions(TypedDict, total=False):
@@ -106,11 +113,15 @@ class StepOptions(TypedDict, total=False):
     """Seconds that the step may go on once it is to be cancelled. Overrides the run's."""
     idempotent: bool | None
     """Whether running the step twice is harmless. By default, what its `NodeType` says."""
+    label: str | None
+    """What records call the step, where its id would tell a reader little."""
+    handler: Handler | None
+    """An `async def handler(input, ctx)` that runs the step in this process, with no worker."""
 
 
 @dataclass(slots=True)
 class StepSpec:
-    """One step as its graph holds it. Never changed once made."""
+    """One step as `Graph.steps` shows it. `needs` are the ids of its dependencies. Do not change it."""
 
     id: str
     position: int
@@ -123,6 +134,8 @@ class StepSpec:
     retry: Retry | None = None
     cancel_grace: float | None = None
     idempotent: bool | None = None
+    label: str | None = None
+    handler: Handler | None = None
 
     def __post_init__(self) -> None:
         if self.timeout is not None:
@@ -131,3 +144,7 @@ class StepSpec:
             DELAY.check(f"The cancel_grace of step {self.id!r}", self.cancel_grace)
         if self.retry is not None and not isinstance(self.retry, Retry):
             raise ConfigError(f"The retry of step {self.id!r} must be a Retry, such as Retry(attempts=3).")
+        if not isinstance(self.label, str | None):
+            raise ConfigError(f"The label of step {self.id!r} must be a string.")
+        if self.handler is not None and not callable(self.handler):
+            raise ConfigError(f"The handler of step {self.id!r} must be an async function of (input, ctx).")

@@ -10,21 +10,19 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 import anyio.lowlevel
 
+from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.contracts import DittoError, GraphError, RunStoppedError
 
 from .._core.branch import enclosing_branches
 from .._core.call import Call
 from .._core.failures import take_apart
+from .._core.lifecycle import Engine
 from .._describe.options import DEFAULT_OPTIONS
 from .fabric import FAILURES_KEPT, Event, EventFabric, EventFailure, logger
-
-if TYPE_CHECKING:
-    from .._core.lifecycle import Engine
 
 QUEUE_LIMIT = 1024
 
@@ -40,13 +38,14 @@ class _Subscription:
 
 
 class Inbox:
-    def __init__(self, engine: "Engine", fabric: EventFabric) -> None:
+    def __init__(self, engine: Engine, fabric: EventFabric) -> None:
         self._engine = engine
         self._fabric = fabric
         self._unsubscribers: set[Callable[[], None]] = set()
-        self._failures: deque[EventFailure] = deque(maxlen=FAILURES_KEPT)
-        self._queued = 0
-        self._progress: anyio.Event | None = None
+        self.failures: deque[EventFailure] = deque(maxlen=FAILURES_KEPT)
+        self.queued = 0
+        self._room = Wakeup()
+        self.emptied = Wakeup()
         self._open_to_all = False
 
     def open(self) -> None:
@@ -56,7 +55,7 @@ class Inbox:
 
     async def take_in_transit(self) -> None:
         try:
-            self._failures += await self._fabric.drain()
+            self.failures += await self._fabric.drain()
         except Exception:
             logger.exception("The event fabric could not be drained")
 
@@ -77,7 +76,7 @@ class Inbox:
     def subscribe(self, type: str, handler: Callable[[Event], object]) -> Callable[[], None]:
         if not isinstance(type, str) or not callable(handler):
             raise GraphError("subscribe takes an event type, which is a string, and then a function.")
-        remove = self._fabric.subscribe(type, partial(self._accept, _Subscription(type, handler)))
+        remove = self._fabric.subscribe(type, partial(self.accept, _Subscription(type, handler)))
 
         def unsubscribe() -> None:
             if unsubscribe in self._unsubscribers:
@@ -100,30 +99,26 @@ class Inbox:
             )
         await anyio.lowlevel.checkpoint()
         while True:
-            self._failures += await self._fabric.drain()
+            self.failures += await self._fabric.drain()
             inboxes = {self, *_inboxes_by_fabric.get(id(self._fabric), ())}
-            busy = next((inbox for inbox in inboxes if inbox._queued), None)
+            busy = next((inbox for inbox in inboxes if inbox.queued), None)
             if busy is None:
-                return [inbox._failures.popleft() for inbox in inboxes for _ in range(len(inbox._failures))]
-            while busy._queued:
-                await busy._wait_for_progress()
+                return [inbox.failures.popleft() for inbox in inboxes for _ in range(len(inbox.failures))]
+            while busy.queued:
+                await busy.emptied.wait()
 
     def _in_handler(self) -> bool:
         return any(branch.call.kind == "event handler" for branch in enclosing_branches(self._engine))
 
-    async def _wait_for_progress(self) -> None:
-        self._progress = self._progress or anyio.Event()
-        await self._progress.wait()
-
-    async def _accept(self, subscription: _Subscription, event: Event) -> None:
-        while self._queued >= QUEUE_LIMIT:
+    async def accept(self, subscription: _Subscription, event: Event) -> None:
+        while self.queued >= QUEUE_LIMIT:
             if self._in_handler():  # it might be waiting for itself
                 message = f"An event handler emitted {event.type!r} while {QUEUE_LIMIT} events were queued."
                 raise DittoError(message, code="EVENT_QUEUE_FULL")
-            await self._wait_for_progress()
+            await self._room.wait()
         if not self._open_to_all and not any(enclosing_branches(self._engine)):
-            return
-        self._queued += 1
+            return self._room.notify(1)
+        self.queued += 1
         subscription.queue.append(event)
         if len(subscription.queue) == 1:
             self._variables.run(self._start, subscription)
@@ -145,16 +140,16 @@ class Inbox:
         except self._engine.cancelled_class:
             raise
         except BaseException as error:
-            self._failures.append(EventFailure(event=event, error=error))
+            self.failures.append(EventFailure(event=event, error=error))
             if interrupt := take_apart(error, self._engine.cancelled_class).interrupt:
                 self._engine.interrupt(interrupt)
             elif not isinstance(error, RunStoppedError):
                 logger.error("A handler of %r events failed", event.type, exc_info=error)
         finally:
-            self._queued -= 1
+            self.queued -= 1
             subscription.queue.popleft()
-            if self._progress is not None:
-                self._progress.set()
-                self._progress = None
+            self._room.notify(1)
+            if not self.queued:
+                self.emptied.notify()
         if subscription.queue:
             self._start(subscription)

@@ -32,6 +32,7 @@ class WorkerInfo:
     available: bool
     active: int
     concurrency: float
+    remote: bool = False
 
 
 class WorkerHandle:
@@ -169,14 +170,16 @@ class Registry:
         self.engine.router.add(replica)
         return WorkerHandle(self.engine, Keeper(replica, None))
 
-    def snapshot(self) -> list[WorkerInfo]:
-        return [
-            WorkerInfo(
-                address=replica.address,
-                capabilities=tuple(replica.capabilities),
-                available=replica.available and (replica.transport is None or replica.transport.available),
-                active=replica.active,
-                concurrency=replica.concurrency,
-            )
-            for replica in self.engine.router.replicas.values()
-        ]
+
+def describe_workers(engine: Engine) -> list[WorkerInfo]:
+    return [
+        WorkerInfo(
+            address=replica.address,
+            capabilities=tuple(replica.capabilities),
+            available=replica.available and (replica.transport is None or replica.transport.available),
+            active=replica.active,
+            concurrency=replica.concurrency,
+            remote=replica.transport is not None,
+        )
+        for replica in engine.router.replicas.values()
+    ]

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
@@ -34,6 +35,9 @@ class Replica:
     resources: Any = None
     available: bool = True
     active: int = 0
+    window: float = math.inf  # these three are explained in router.py
+    widen_at: float = 0.0
+    widen_by: int = 1
     drained: anyio.Event | None = None  # made when the replica retires, and set when its last call ends
 
     def has_room(self) -> bool:
@@ -79,7 +83,7 @@ class Keeper:
         try:
             with self._startup:
                 async with AsyncExitStack() as stack:
-                    await self._create_resources(stack)
+                    await self.create_resources(stack)
                     self.started = True
                     self.ready.set()
                     await self._retired.wait()
@@ -103,7 +107,7 @@ class Keeper:
             self.ready.set()
             self.disposed.set()
 
-    async def _create_resources(self, stack: AsyncExitStack) -> None:
+    async def create_resources(self, stack: AsyncExitStack) -> None:
         assert self._definition is not None
         value = self._definition.resources() if self._definition.resources else None
         if isinstance(value, AbstractAsyncContextManager):
@@ -111,14 +115,14 @@ class Keeper:
         elif inspect.isawaitable(value):
             value = await value
         self.replica.resources = value
-        stack.push_async_callback(self._dispose, self._definition)
+        stack.push_async_callback(self.dispose, self._definition)
 
     async def _last_call(self) -> None:
         if self.replica.active:
             self.replica.drained = self.replica.drained or anyio.Event()
             await self.replica.drained.wait()
 
-    async def _dispose(self, definition: WorkerDefinition) -> None:
+    async def dispose(self, definition: WorkerDefinition) -> None:
         self.replica.available = False
         if definition.dispose is not None:
             with anyio.CancelScope(shield=True):

@@ -2,27 +2,39 @@
 
 Every `acquire` or `wait` that gives a replica takes one of its slots, and is paired with one `release`.
 A slot that comes free goes to the longest waiter that can use it, before any new call can take it.
+
+Nobody tells us when a remote worker has room again. One that refuses a call gets a *window*: waiters are sent
+to it only while fewer calls than that are in flight. The window widens as time passes without a refusal, so
+the number of refused requests does not grow with the number of waiters.
 """
 
-from collections import deque
+import itertools
+import math
+from collections import OrderedDict, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
 
+from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.contracts import GraphError, NodeType, NoWorkerAvailableError
 
 from .replica import Replica
 
+_REMOTE_POLL = 0.05
+
 
 @dataclass(slots=True, eq=False)
-class _Waiter:
+class Waiter:
+    """A call's place in the queue, which it keeps if a worker refuses it."""
+
     node: str
     pin: str | None
-    avoid: Collection[Replica]
+    avoid: set[Replica] = field(default_factory=set)
+    ticket: int | None = None
     granted: Replica | None = None
-    woken: anyio.Event = field(default_factory=anyio.Event)
+    wakeup: Wakeup = field(default_factory=Wakeup)
 
 
 class Router:
@@ -30,7 +42,8 @@ class Router:
         self.replicas: dict[str, Replica] = {}
         # For each node, one ring of replicas per distance. Turning a ring is the rotation.
         self._rings: dict[str, tuple[deque[Replica], ...]] = {}
-        self._waiters: dict[_Waiter, None] = {}
+        self._queues: dict[tuple[str, str | None], OrderedDict[Waiter, None]] = {}  # by node and pin
+        self._tickets = itertools.count()
         self._declared: dict[str, NodeType[Any, Any]] = {}
 
     def check_id_is_free(self, id: str) -> None:
@@ -47,6 +60,8 @@ class Router:
             if _is_typed(node):
                 self._declared[name] = node
         self.offer(replica)
+        for queue in self._queues.values() if replica.transport else ():
+            next(iter(queue)).wakeup.notify()
 
     def remove(self, replica: Replica) -> bool:
         if self.replicas.get(replica.address.worker_id) is not replica:
@@ -78,22 +93,49 @@ class Router:
                     return replica
         return None
 
-    async def wait(self, node: str, pin: str | None, avoid: Collection[Replica]) -> Replica:
-        waiter = _Waiter(node, pin, avoid)
-        self._waiters[waiter] = None
+    def is_awaited(self, node: str, pin: str | None) -> bool:
+        return (node, pin) in self._queues
+
+    async def wait(self, waiter: Waiter) -> Replica:
+        queue = self._queues.setdefault((waiter.node, waiter.pin), OrderedDict())
+        queue[waiter], waiter.granted = None, None
+        if waiter.ticket is None:
+            waiter.ticket = next(self._tickets)
+        else:
+            queue.move_to_end(waiter, last=False)
         try:
-            await waiter.woken.wait()
+            while waiter.granted is None:
+                # The first in the queue looks at the remote workers for all of them.
+                remote = self._remote(waiter.node) if next(iter(queue)) is waiter else []
+                for replica in remote:
+                    self.offer(replica)
+                if waiter.granted is None:
+                    with anyio.move_on_after(_REMOTE_POLL if remote else math.inf):
+                        await waiter.wakeup.wait()
         except BaseException:
-            self._waiters.pop(waiter, None)
-            if waiter.granted is not None:
+            if waiter.granted is None:
+                self._leave(waiter)
+            else:
                 self.release(waiter.granted)
             raise
-        assert waiter.granted is not None
         return waiter.granted
+
+    def _leave(self, waiter: Waiter) -> None:
+        queue = self._queues[waiter.node, waiter.pin]
+        del queue[waiter]
+        if not queue:
+            del self._queues[waiter.node, waiter.pin]
+        elif self._remote(waiter.node):
+            next(iter(queue)).wakeup.notify()
+
+    def refused(self, replica: Replica) -> None:
+        """A remote worker has not taken a call, whose slot is about to be released."""
+        replica.window, replica.widen_by = min(replica.window, replica.active - 1), 1
+        replica.widen_at = anyio.current_time() + _REMOTE_POLL
 
     def release(self, replica: Replica) -> None:
         replica.active -= 1
-        if self._waiters:
+        if self._queues:
             self.offer(replica)
         if replica.drained is not None and not replica.active:
             replica.drained.set()
@@ -101,26 +143,25 @@ class Router:
     def offer(self, replica: Replica) -> None:
         """Hand a replica's free slots to waiters."""
         id = replica.address.worker_id
-        if self.replicas.get(id) is not replica:
+        if self.replicas.get(id) is not replica or not self._queues:
             return
-        served = []
-        for waiter in self._waiters:
-            if not replica.has_room():
-                break
-            if (
-                waiter.node in replica.capabilities
-                and waiter.pin in (None, id)
-                and replica not in waiter.avoid
-            ):
-                replica.active += 1
-                waiter.granted = replica
-                waiter.woken.set()
-                served.append(waiter)
-        for waiter in served:
-            del self._waiters[waiter]
+        if replica.active >= replica.window and (now := anyio.current_time()) >= replica.widen_at:
+            replica.window, replica.widen_at = replica.active + replica.widen_by, now + _REMOTE_POLL
+            replica.widen_by *= 2
+        keys = [(node, pin) for node in replica.capabilities for pin in (None, id)]
+        while replica.has_room() and replica.active < replica.window:
+            queues = (self._queues[key] for key in keys if key in self._queues)
+            firsts = (next((each for each in queue if replica not in each.avoid), None) for queue in queues)
+            waiter = min(filter(None, firsts), key=lambda each: each.ticket or 0, default=None)
+            if waiter is None:
+                return
+            replica.active += 1
+            waiter.granted = replica
+            waiter.wakeup.notify()
+            self._leave(waiter)
 
-    def has_remote(self, node: str) -> bool:
-        return any(self._rings.get(node, ())[1:])
+    def _remote(self, node: str) -> list[Replica]:
+        return [replica for ring in self._rings.get(node, ())[1:] for replica in ring]
 
     def not_here(self, node: str) -> NoWorkerAvailableError:
         # One answer for every mismatch, so that a peer cannot tell a private node from a missing one.

@@ -9,20 +9,23 @@ from collections.abc import Callable
 
 import sniffio
 
-from .._events.inbox import Inbox
-from .._stream import Stream
-from .._workers.replica import Keeper
-from . import dispatch
-from .call import Call, call_body
-from .lifecycle import Engine
+from ._core import dispatch
+from ._core.call import Call, call_body
+from ._core.fork import Fork
+from ._core.lifecycle import Engine
+from ._core.plan_state import PlanState
+from ._events.inbox import Inbox
+from ._stream import Stream
+from ._workers.replica import Keeper
 
 _BOOKKEEPING: tuple[Callable[..., object], ...] = (
     Call.supervise,
-    Call._run_branch,
+    Call.run_branch,
+    Fork.be_branch,
     Engine.begin_close,
     Engine.exit,
-    Engine._run_job,
-    Inbox._accept,
+    Engine.run_job,
+    Inbox.accept,
     Stream.__aenter__,
     Stream.__aexit__,
 )
@@ -37,7 +40,8 @@ def protect_bookkeeping() -> None:
     for fn in _BOOKKEEPING:
         enable_ki_protection(fn)
     # Ctrl-C must still get into a handler or a body that never awaits.
-    disable_ki_protection(dispatch._call)
+    disable_ki_protection(dispatch.call_replica)
     disable_ki_protection(call_body)
-    disable_ki_protection(Keeper._create_resources)
-    disable_ki_protection(Keeper._dispose)
+    disable_ki_protection(PlanState.run)
+    disable_ki_protection(Keeper.create_resources)
+    disable_ki_protection(Keeper.dispose)

@@ -1,0 +1,131 @@
+"""What is stored of one call of `gather`, `map`, `race`, `first` or `timeout`.
+
+A winner or a timeout is final at once, together with every setback of the branches: a loser may undo its work
+when it is cancelled, so it must never win later. A failure is a setback like any other.
+"""
+
+import math
+import time
+from collections.abc import Callable, Collection
+
+from ditto_trio._support.wakeup import Wakeup
+from ditto_trio.runtime._durable import Journal, Verdict
+
+from ._entries import is_loser
+from ._track import Slot, Track
+from ._waiting import Activity
+
+
+class StoredFork:
+    """The runtime's `ForkJournal`."""
+
+    def __init__(self, outer: Track, slot: Slot, journal_of: Callable[[Track], Journal]) -> None:
+        self._outer = outer
+        self._run = outer.run
+        self._slot = slot
+        self._journal_of = journal_of
+        self._stored = stored = slot.entry
+        self._tracks: dict[int, Track] = {}
+        self._messages: dict[int, list[str]] = {}
+        self._started = 0
+        self._idle = Wakeup()
+        slot.activity.on_idle = self._idle.notify
+        self.verdict = Verdict(
+            stored.get("winners", ()),
+            stored.get("failed"),
+            stored.get("started", 0),
+            stored.get("timedOut", False),
+        )
+        slot.activity.holds = self.verdict.timed_out
+        self.seconds_left = math.inf
+        if "deadline" in stored and not (self._is_decided() or slot.final or outer.frozen):
+            self.seconds_left = max(stored["deadline"] - time.time(), 0)
+            self._run.waiting.deadlines[self] = stored["deadline"]
+
+    def _is_decided(self) -> bool:
+        return is_loser(self._slot.entry, -1)
+
+    def begin(self, index: int) -> Journal:
+        outer, stored = self._outer, self._stored
+        given_up = is_loser(stored, index) or index in stored.get("cut", ())
+        track = Track(
+            outer.replay, f"{self._slot.key}/{index}", outer, self._slot, strict=outer.strict, frozen=given_up
+        )
+        track.closed_fork = given_up and ("outcome" in stored or stored.get("closed", False))
+        self._tracks[index], self._started = track, index + 1
+        return self._journal_of(track)
+
+    def end(self, index: int) -> None:
+        track = self._tracks.pop(index)
+        if track.messages:
+            self._messages[index] = track.messages
+        track.close(self._slot)
+
+    async def catch_up(self, index: int | None) -> None:
+        track = self._outer if index is None else self._tracks[index]
+        activity = Activity(None if index is None else track.activity)
+        try:
+            await (track.block(activity) if track.frozen else track.catch_up(activity))
+        finally:
+            activity.close()
+
+    def win(self, index: int) -> None:
+        track = self._tracks[index]
+        for setback, _ in track.setbacks:
+            self._run.make_final(setback)
+        track.setbacks = []
+        self._decide(winners=[*self._slot.entry.get("winners", ()), index])
+
+    def time_out(self) -> None:
+        self._decide(timedOut=True)
+
+    def _decide(self, **decision: object) -> None:
+        self._slot.entry = self._slot.entry | decision
+        self._run.put_call(self._slot.key, self._slot.entry)
+        self._finalise_if_decided()
+
+    def _finalise_if_decided(self) -> None:
+        if self._is_decided():
+            for setback in self._slot.setbacks:
+                self._run.make_final(setback)
+            self._slot.setbacks = []
+
+    def fail(self, index: int) -> None:
+        if not self._is_decided():
+            self._slot.outcome |= {"failed": index, "started": self._started}
+
+    def conclude(self) -> None:
+        self._run.waiting.deadlines.pop(self, None)
+        self._slot.activity.holds = True
+        self._slot.activity.count(0, 0)
+
+    async def drain(self) -> None:
+        while not self._slot.activity.idle:
+            await self._idle.wait()
+
+    def give_up(self, indexes: Collection[int]) -> None:
+        for index in indexes:
+            self._tracks[index].lost = True
+            self._tracks[index].stores_cleanups = self._is_decided()
+        if indexes and "failed" in self._slot.outcome:
+            self._slot.outcome["cut"] = sorted(indexes)
+
+    def diverged(self) -> Exception:
+        return self._run.changed(
+            f"the branches of its {self._stored['kind']} have not ended as they first did"
+        )
+
+    def close(self) -> None:
+        """Every branch has ended."""
+        self._run.waiting.deadlines.pop(self, None)
+        for index in list(self._tracks):  # those whose task was cancelled before it began
+            self.end(index)
+        self._finalise_if_decided()
+        for index, messages in self._messages.items():
+            if is_loser(self._slot.entry, index):
+                self._run.inbox.give_back(messages)
+                self._run.waiting.wake()
+            else:
+                self._outer.messages += messages
+        if self._slot.entry.get("timedOut") and not self._slot.entry.get("closed") and not self._slot.final:
+            self._decide(closed=True)
