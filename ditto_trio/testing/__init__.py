@@ -12,8 +12,10 @@ from ._checkpoint_store import check_checkpoint_store
 from ._context_store import check_context_store
 from ._memory_store import check_memory_store
 from ._provider import ScriptedProvider
+from ._replay import ReplayProvider
 
 __all__ = [
+    "ReplayProvider",
     "ScriptedProvider",
     "check_artifact_store",
     "check_cache_store",

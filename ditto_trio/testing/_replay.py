@@ -67,7 +67,7 @@ class ReplayProvider:
             )
         call = calls[min(turn, len(calls) - 1)]
         for delta in call["deltas"]:
-            await report(dict(delta))
+            await report({"type": delta["type"], "delta": delta["delta"]})
         return from_json(SampleOutput, call["reply"], ignore_unknown=True)
 
     async def _ask(self, request: SampleInput, asked: JsonObject, report: Report) -> SampleOutput:
@@ -175,8 +175,10 @@ def _read(path: Path) -> list[JsonObject]:
     try:
         calls: list[JsonObject] = saved["calls"]
         for call in calls:
-            from_json(tuple[JsonObject, list[dict[str, str]]], [call["request"], call["deltas"]])
             from_json(SampleOutput, call["reply"], ignore_unknown=True)
+            digest(call["request"])
+            if not all(isinstance(delta[key], str) for delta in call["deltas"] for key in ("type", "delta")):
+                raise ContractError("a delta is not text")
     except (TypeError, KeyError, ContractError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ConfigError(f"{path} is not a recording of model calls: {problem}.") from None

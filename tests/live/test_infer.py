@@ -15,6 +15,9 @@ pytestmark = [pytest.mark.live, pytest.mark.anyio]
 QUESTION = [Message(role="user", content="What is the capital of France?")]
 PARIS = Message(role="assistant", content="Paris.")
 
+# These are slow, and ask nothing of an endpoint that the tests above them do not.
+on_two_endpoints = pytest.mark.parametrize("live_config", ["openai-compatible", "anthropic"], indirect=True)
+
 
 @dataclass
 class Capital:
@@ -44,6 +47,11 @@ async def test_reply_that_is_cut_at_its_limit_says_so(runtime):
     assert (reply.finish_reason, reply.usage.output_tokens) == ("length", 16)
 
 
+async def test_earlier_reply_goes_back_in_the_history(runtime):
+    history = [*QUESTION, PARIS, Message(role="user", content="Which city did you just name?")]
+    assert "Paris" in (await sample(runtime, history)).unwrap().text
+
+
 async def test_tool_call_and_its_follow_up_turn(runtime):
     question = Message(role="user", content="What is the weather in Oslo?")
     first = (await sample(runtime, [question], actions=[WEATHER])).unwrap()
@@ -69,6 +77,7 @@ async def test_structured_output(runtime):
         ("self-consistency", {}, 3),
     ],
 )
+@on_two_endpoints
 async def test_strategy_runs_to_its_end(runtime, name, options, calls):
     request = infer.TrajectoryInput(messages=QUESTION, strategy=infer.Strategy(name=name, options=options))
     output = (await call(runtime, infer.TRAJECTORY, request)).unwrap()
@@ -84,6 +93,7 @@ def modes(first, *others):
 
 
 @modes("verify", "critique", "revise")
+@on_two_endpoints
 async def test_reflect(runtime, mode):
     request = infer.ReflectInput(mode=mode, target=infer.ReflectTarget(result=PARIS), messages=QUESTION)
     review = (await call(runtime, infer.REFLECT, request)).unwrap()
@@ -93,6 +103,7 @@ async def test_reflect(runtime, mode):
 
 
 @modes("select", "merge", "consensus", "debate")
+@on_two_endpoints
 async def test_deliberate(runtime, mode):
     answers = {"a": PARIS, "b": Message(role="assistant", content="Rome.")}
     candidates = [infer.Candidate(id=id, result=answer) for id, answer in answers.items()]

@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from ditto_trio.contracts import ConfigError, Media, Message, ToolCall, to_json
-from ditto_trio.testing import ScriptedProvider
-from ditto_trio.testing._replay import ReplayProvider
+from ditto_trio.testing import ReplayProvider, ScriptedProvider
 from ditto_trio.workers import infer
 from tests.support.infer import HELLO, WEATHER, sample, scripted, tool_result, watch
 from tests.support.model_server import API_KEY, openai_reply, serve

@@ -116,7 +116,7 @@ def _assistant_items(message: Message) -> list[JsonValue]:
     if (said.strip() or called) and said == message.content and called == calls:
         return replay
     text = "\n".join(part["text"] for part in text_parts(message) or ()) or reply_text(message)
-    spoken = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
+    spoken = {"type": "message", "role": "assistant", "content": text}
     return [spoken] * bool(text) + [
         {"type": "function_call", "call_id": id, "name": name, "arguments": json_text(arguments)}
         for id, name, arguments in calls
