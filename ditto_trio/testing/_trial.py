@@ -2,8 +2,8 @@
 
 Invariants:
 
-1. A point's name says only which step it is in, and how far that step has come. It never counts what other
-   steps did meanwhile, so it means the same under every schedule.
+1. A point's name says only which step or plan it is in, and how far that has come. It never counts what
+   others did meanwhile, so it means the same under every schedule.
 2. The scenario has a task of its own, and the caller's task only watches it, by the real clock.
 """
 
@@ -15,21 +15,18 @@ import threading
 import types
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Generator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from ditto_trio.runtime import Invocation, Transport
-from ditto_trio.runtime._core.branch import current_branch
-from ditto_trio.runtime._core.failures import take_apart
-from ditto_trio.runtime._core.step import StepRun
-from ditto_trio.runtime._workers.registry import on_new_replica
-from ditto_trio.runtime._workers.replica import Replica
+from ditto_trio.runtime._watch import WatchedStep, current_watcher
 
 from ._leftovers import Leftovers
 from ._stacks import calling_frames, place, show, waiting_frames
+
+T = TypeVar("T")
 
 BY_SCOPE, NATIVELY, TWICE = "by scope", "by task.cancel()", "by task.cancel() twice"
 
@@ -38,7 +35,10 @@ _DELIVERY_TURNS = 10  # of the event loop, for a native cancellation to get from
 
 
 class Trial:
-    """Runs a scenario, and cancels it on reaching `target`. With no target it only finds the points."""
+    """Runs a scenario, and cancels it on reaching `target`. With no target it only finds the points.
+
+    It is the `Watcher` of every runtime that the scenario opens.
+    """
 
     def __init__(self, target: str | None = None, way: str = BY_SCOPE) -> None:
         self.points: dict[str, str] = {}  # each point that was reached, and the kind of place that it is
@@ -48,7 +48,8 @@ class Trial:
         self.unshielded = False  # the injection reached the very task that it was made from
         self.leftovers = Leftovers()
         self.visits: Counter[str] = Counter()
-        self._running: list[_Visit] = []
+        self.running: list[_Visit] = []
+        self._handlers: dict[WatchedStep, _Visit] = {}
         self._target = target
         self._way = way
         self._scope = anyio.CancelScope()
@@ -85,7 +86,8 @@ class Trial:
             self._overdue(f"The scenario was still running {stop_within:g} s after the cancellation.")
 
     def _overdue(self, problem: str) -> None:
-        waits = [f"\n{visit.step.describe()} was at{show(visit.frames())}" for visit in self._running]
+        # The newest first, as a plan mostly waits for its steps.
+        waits = [f"\n{visit.subject} was at{show(visit.frames())}" for visit in reversed(self.running)]
         if not waits:
             places = map(self.leftovers.frames_of, self.leftovers.tasks())
             waits = [f"\nA task was at{show(at)}" for at in places if at]
@@ -95,35 +97,47 @@ class Trial:
         print(f"check_cancellation: {self.problems[-1]}", file=sys.stderr)
 
     async def _play(self, scenario: Callable[[], Awaitable[object]]) -> None:
-        on_new_replica.set(self._get_between)
+        current_watcher.set(self)
         self._task = self.leftovers.current_task()
         try:
             with self._scope:
                 await scenario()
         except BaseException as raised:
-            parts = take_apart(raised, anyio.get_cancelled_exc_class())
-            if isinstance(parts.interrupt, KeyboardInterrupt):
+            group = BaseExceptionGroup("", [raised])
+            if group.subgroup(KeyboardInterrupt):
                 raise
-            if not self.problems:  # or it is what forcing the scenario to end has caused
-                self.error = parts.error or parts.interrupt
+            _, rest = group.split((anyio.get_cancelled_exc_class(), asyncio.CancelledError))
+            if rest and not self.problems:  # or it is what forcing the scenario to end has caused
+                self.error = rest.exceptions[0]
         finally:
             self._ended.set()
             self._injected_or_ended.set()
 
-    def _get_between(self, replica: Replica) -> None:
-        replica.handlers = {node: functools.partial(self.call, fn) for node, fn in replica.handlers.items()}
-        if replica.transport is not None:
-            replica.transport = _WatchedTransport(replica.transport, self)
-
-    async def call(self, handler: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        branch = current_branch.get()
-        assert branch is not None and branch.step is not None
-        visit = _Visit(self, branch.step)
-        self._running.append(visit)
+    async def run_handler(self, step: WatchedStep, fn: Callable[..., Awaitable[T]], *args: Any) -> T:
+        visit = self._handlers[step] = _Visit(self, step.path, step.node.name, step.describe())
         try:
-            return await visit.run(handler, args)
+            output = await visit.run(fn, args, last_point="as it ends")
         finally:
-            self._running.remove(visit)
+            del self._handlers[step]
+        visit.check_nothing_swallowed("handler")
+        return output
+
+    async def run_remote(self, step: WatchedStep, fn: Callable[..., Awaitable[T]], *args: Any) -> T:
+        # A cancelled transport may give the output of a handler that had finished, which swallows nothing.
+        visit = _Visit(self, step.path, step.node.name, step.describe())
+        return await visit.run(fn, args, last_point="as it ends")
+
+    async def run_plan(self, name: str, fn: Callable[..., Awaitable[T]], *args: Any) -> T:
+        visit = _Visit(self, f"plan {name}", "plan", f"The plan {name!r}")
+        result = await visit.run(fn, args, last_point="as it returns")
+        visit.check_nothing_swallowed("plan")
+        return result
+
+    async def before_report(self, step: WatchedStep) -> None:
+        # A report waits only for a reader that is behind, so it is made to wait here.
+        if visit := self._handlers.get(step):
+            callers = calling_frames()
+            await visit.hold_at(f"reporting at {place(callers)}", callers)
 
     def reach(self, point: str, kind: str, describe: Callable[[], str]) -> bool:
         """Note a point, cancel the scenario if it is the target, and say whether it was."""
@@ -155,13 +169,13 @@ class Trial:
 
 
 class _Visit:
-    """One attempt at one step. It drives the handler's coroutine by hand, to see each time that it waits."""
+    """One attempt at a step, or one run of a plan. It drives the coroutine by hand, to see each wait."""
 
-    def __init__(self, trial: Trial, step: StepRun) -> None:
-        self.step = step
+    def __init__(self, trial: Trial, name: str, kind: str, subject: str) -> None:
+        self.subject = subject
         self._trial = trial
-        self._path = _path(step)
-        self._name = _numbered(self._path, trial.visits)
+        self._name = _numbered(name, trial.visits)
+        self._kind = kind
         self._seen: Counter[str] = Counter()
         self._coroutine: Coroutine[Any, Any, Any] | None = None
         self._cancelled_at: str | None = None
@@ -169,49 +183,41 @@ class _Visit:
     def frames(self) -> list[types.FrameType]:
         return waiting_frames(self._coroutine)
 
-    async def run(self, handler: Callable[..., Awaitable[Any]], args: tuple[Any, ...]) -> Any:
-        step, report = self.step, self.step.report
+    async def run(self, fn: Callable[..., Awaitable[T]], args: tuple[Any, ...], *, last_point: str) -> T:
+        async def call() -> T:
+            return await fn(*args)
 
-        async def watched_report(payload: Any) -> None:
-            # A report waits only for a reader that is behind, so it is made to wait here.
-            callers = calling_frames()
-            await self._hold_at(f"reporting at {place(callers)}", callers)
-            await report(payload)
-
-        async def call() -> Any:
-            return await handler(*args)
-
-        await self._hold_at("before it starts", [])
-        step.report = watched_report  # type: ignore[method-assign]
+        await self.hold_at("before it starts", [])
+        self._coroutine = call()
+        self._trial.running.append(self)
         try:
-            self._coroutine = call()
             with self._trial.leftovers.driving(self._coroutine):
-                output = await self._drive(self._coroutine)
+                return await self._drive(self._coroutine)
         finally:
-            del step.report
-            self._reach("as it ends", [])
-        # A transport may give the output of a remote handler that had finished.
-        if self._cancelled_at is not None and step.replica and step.replica.transport is None:
+            self._trial.running.remove(self)
+            self._reach(last_point, [])
+
+    def check_nothing_swallowed(self, what: str) -> None:
+        if self._cancelled_at is not None:
             self._trial.problems.append(
-                f"{step.describe()} swallowed the cancellation: it was raised at {self._cancelled_at}, and "
-                "the handler returned as if it had finished. Raise it again after cleaning up."
+                f"{self.subject} swallowed the cancellation: it was raised at {self._cancelled_at}, and "
+                f"the {what} returned as if it had finished. Raise it again after cleaning up."
             )
-        return output
 
     def _reach(self, where: str, frames: list[types.FrameType]) -> bool:
         return self._trial.reach(
             f"{self._name} {_numbered(where, self._seen)}",
-            f"{self.step.spec.node} {where}",
-            lambda: f"{self.step.describe()}, {where}{show(frames)}",
+            f"{self._kind} {where}",
+            lambda: f"{self.subject}, {where}{show(frames)}",
         )
 
-    async def _hold_at(self, where: str, frames: list[types.FrameType]) -> None:
+    async def hold_at(self, where: str, frames: list[types.FrameType]) -> None:
         if self._reach(where, frames):
             for _ in range(_DELIVERY_TURNS):
                 await anyio.lowlevel.checkpoint()
 
     @types.coroutine
-    def _drive(self, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    def _drive(self, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
         resume: Callable[[Any], Any] = coroutine.send
         value: Any = None
         trial = self._trial
@@ -220,7 +226,7 @@ class _Visit:
             try:
                 message = resume(value)
             except StopIteration as stop:
-                return stop.value
+                return cast(T, stop.value)
             frames = self.frames()
             here = place(frames)
             exposed = exposed if exposed == here else None
@@ -235,28 +241,6 @@ class _Visit:
             # asyncio throws an exception in, and trio sends it in a box.
             if exposed and isinstance(getattr(value, "error", value), anyio.get_cancelled_exc_class()):
                 self._cancelled_at = exposed
-
-
-class _WatchedTransport:
-    def __init__(self, transport: Transport, trial: Trial) -> None:
-        self._transport = transport
-        self._trial = trial
-
-    @property
-    def id(self) -> str:
-        return self._transport.id
-
-    @property
-    def available(self) -> bool:
-        return self._transport.available
-
-    async def invoke(self, invocation: Invocation) -> Any:
-        return await self._trial.call(self._transport.invoke, invocation)
-
-
-def _path(step: StepRun) -> str:
-    own = step.spec.id if step.run.single else f"{step.run.graph.id}/{step.spec.id}"
-    return f"{_path(step.call.step)} > {own}" if step.call.step else own
 
 
 def _numbered(name: str, seen: Counter[str]) -> str:

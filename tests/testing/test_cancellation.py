@@ -509,3 +509,23 @@ async def test_cancelling_the_check_ends_its_scenario():
         await check_cancellation(scenario_of(work), timeout=math.inf)
     assert scope.cancelled_caught
     assert ended
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+@pytest.mark.parametrize("method", ["start_soon", "start"])
+async def test_shielded_task_left_in_a_trio_nursery_is_ended_and_trio_is_left_as_it_was(method, monkeypatch):
+    monkeypatch.setattr("ditto_trio.testing._leftovers._POLITENESS", 0)
+    before = dict(vars(trio.Nursery)), dict(vars(trio.CancelScope)), trio.lowlevel.spawn_system_task
+
+    async def stubborn(task_status=trio.TASK_STATUS_IGNORED):
+        task_status.started()
+        with trio.CancelScope(shield=True):
+            await trio.sleep_forever()
+
+    async def work(_, ctx):
+        await outer.start(stubborn) if method == "start" else outer.start_soon(stubborn)
+
+    async with trio.open_nursery() as outer:
+        assert "stubborn' was left running" in await failure_of(scenario_of(work))
+        assert not outer.child_tasks
+    assert (vars(trio.Nursery), vars(trio.CancelScope), trio.lowlevel.spawn_system_task) == before
