@@ -12,6 +12,8 @@ const SIGNS = {
   failed: "✕", unknown: "?", drained: "→", cancelled: "■", paused: "‖", running: "…",
   succeeded: "✓", skipped: "–", not_started: "○",
 };
+const RULER = document.createElement("canvas").getContext("2d"); // measures notes before they are placed
+RULER.font = `12px ${getComputedStyle(document.body).fontFamily}`;
 const WHOLE = [0, Math.max(run.duration, 1e-4) * 1.02];
 // `cursor` is the row that the arrow keys go on from, which stays when the details are closed.
 const view = { range: WHOLE, status: null, text: "", sorted: false, selected: null, cursor: null, shown: [] };
@@ -85,8 +87,8 @@ function links(targets) {
 function drawHeader() {
   const totals = [count(steps.length, "step"), duration(run.duration)];
   if (run.tokens) totals.push(count(run.tokens, "token"));
-  if (run.began) totals.push(new Date(run.began * 1000).toLocaleString());
   $("totals").textContent = totals.join(" · ");
+  if (run.began) $("totals").append(make("time", "", ` · ${new Date(run.began * 1000).toLocaleString()}`));
   document.body.dataset.reason = run.reason ?? "";
   document.body.classList.toggle("no-tokens", !run.tokens);
 
@@ -139,7 +141,7 @@ function drawTrack(row, x, width) {
   }
   const text = note(row);
   if (text) {
-    const room = text.length * 7 + 16;
+    const room = RULER.measureText(text).width + 16;
     const label = make("span", "note", text);
     if (width - to >= room) placed(label, { left: Math.max(to, 0) });
     else if (from >= room) placed(label, { right: Math.max(width - from, 0) + 5 }).classList.add("before");
@@ -360,6 +362,7 @@ $("scroller").onkeydown = (event) => {
 onkeydown = (event) => void (event.key === "Escape" && view.selected && follow(null));
 $("sort").onclick = () => {
   $("sort").ariaPressed = $("fold").disabled = view.sorted = !view.sorted;
+  document.body.classList.toggle("sorted", view.sorted);
   $("scroller").scrollTop = 0;
   arrange();
 };

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from ditto_trio.cli import main
-from ditto_trio.report import render_timeline
+from ditto_trio.report import dump_record, render_timeline
 from tests.support.records import TRIP, trip
 
 
@@ -28,6 +28,14 @@ def test_page_is_written_beside_the_record_without_its_payloads(folder):
 def test_output_and_payloads_can_be_asked_for(folder):
     assert main(["report", "run.json", "--payloads", "-o", "full.html"]) == 0
     assert "No room is left." in (folder / "full.html").read_text(encoding="utf-8")
+
+
+def test_asking_for_payloads_that_were_not_saved_says_how_to_save_them(folder, capsys):
+    assert main(["report", "run.json", "--payloads"]) == 0
+    assert capsys.readouterr().err == ""
+    (folder / "run.json").write_text(dump_record(trip()), encoding="utf-8")
+    assert main(["report", "run.json", "--payloads"]) == 0
+    assert "dump_record(record, payloads=True)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from ditto_trio import Graph, RunRecord, Runtime, define_worker
 from ditto_trio.report import render_timeline
 from tests.support.browser import open_browser
 from tests.support.lab import DO, gives, graph_of, raises, step
-from tests.support.records import SECRETS, record_of, record_with_secrets, trip
+from tests.support.records import SECRETS, agents, record_of, record_of_agents, record_with_secrets, trip
 
 BOX = "element.getBoundingClientRect().toJSON()"
-ESCAPE, ARROW_DOWN = "\ue00c", "\ue015"
+ESCAPE, ARROW_LEFT, ARROW_RIGHT, ARROW_DOWN = "\ue00c", "\ue012", "\ue014", "\ue015"
 
 
 @pytest.fixture(scope="module")
@@ -220,3 +220,99 @@ def test_page_loads_nothing_and_fits_a_phone(browser, show):
 def test_empty_record_says_so(browser, show):
     show(RunRecord())
     assert browser.each("#verdict, #empty:not([hidden])") == ["Nothing has run", "No steps to show."]
+
+
+def test_header_names_the_error_that_ended_the_run_before_those_that_were_caught(browser, show):
+    show(agents(), payloads=True)
+    assert browser.each("#verdict span") == [
+        "Error: IndexError: no such order",
+        "Failed: refund",
+        "Failed earlier: search",
+    ]
+    assert browser.each("#rows .heading", "[...element.children].map((cell) => cell.textContent)")[0][
+        ::4
+    ] == [
+        "agent support6 steps",
+        "70",
+    ]
+
+
+def test_slowest_step_of_a_long_run_is_one_click_away_and_steps_can_be_sorted(browser, show):
+    record = anyio.run(record_of_agents, 200)
+    record.graphs[301].steps["call_1"].started_at -= 2000
+    record.graphs[20].steps["call_0"].started_at -= 1000
+    show(record)
+    browser.click("#slowest button")
+    assert browser.each("#rows .selected bdi, #details h2") == ["stock", "stock"]
+    assert details(browser)["Took"] == "33.3 min"
+    browser.click("#sort")
+    assert browser.each("#rows .name")[:2] == ["stockagent support", "modelagent support"]
+
+
+def test_rounds_and_sub_agents_fold_and_a_link_or_the_filter_finds_what_is_folded(browser, show):
+    show(agents())
+    whole = names(browser)
+    browser.click("#rows .row:nth-child(3) .fold")
+    assert names(browser) == [name for name in whole if name not in ("look_up", "stock")]
+    browser.click("#fold")
+    assert names(browser) == whole
+    browser.click("#fold")
+    assert names(browser) == ["agent support", "model", "tools", "agent researcher", "refund"]
+
+    browser.click("#verdict span:last-child button")
+    assert browser.each("#rows .selected bdi") == ["search"]
+    browser.type("#scroller", ARROW_LEFT * 2)
+    assert "search" not in names(browser)
+    browser.type("#scroller", ARROW_RIGHT)
+    assert "search" in names(browser)
+    browser.type("#search", "stock")
+    assert names(browser) == ["agent support", "tools", "stock"]
+
+
+@pytest.mark.parametrize("record", [trip, lambda: anyio.run(record_of_agents, 2)])
+def test_filter_finds_every_label_on_the_screen(record, browser, show):
+    show(record())
+    missed = browser.evaluate("""(() => {
+        const search = document.querySelector("#search");
+        const cells = "#rows :is(bdi, small, .status, .worker, .number, .note)";
+        const labels = () => [...document.querySelectorAll(cells)].map((cell) => cell.textContent);
+        return labels().filter((label) => {
+            search.value = label;
+            search.dispatchEvent(new Event("input"));
+            return !labels().includes(label);
+        });
+    })()""")
+    assert missed == []
+
+
+def test_step_that_had_finished_was_not_told_to_stop(browser, show):
+    show(trip())
+    browser.click('#rows [data-status="succeeded"]')
+    assert "Told to stop" not in details(browser)
+    assert "payloads=True" in browser.each("#details small")[0]
+    browser.click('#rows [data-status="drained"]')
+    assert details(browser)["Told to stop"] == "566 ms"
+
+
+def test_arrow_keys_go_on_from_the_failure_and_from_a_link(browser, show):
+    show(trip())
+    browser.type(":focus", ARROW_DOWN)
+    assert browser.each("#details h2") == ["reserve hotel"]
+    browser.click("#details .link")
+    browser.type(":focus", ARROW_DOWN)
+    assert browser.each("#details h2") == ["reserve hotel"]
+    browser.type(":focus", ESCAPE + ARROW_DOWN * 2)
+    assert browser.each("#details h2") == ["write guide"]
+
+
+def test_on_a_phone_no_note_is_cut_and_the_details_have_the_whole_width(browser, show):
+    show(trip(), width=375, height=667)
+    (axis,) = browser.each("#axis", BOX)
+    notes = browser.each("#rows .note", f"[{BOX}, element.scrollWidth - element.clientWidth]")
+    assert len(notes) == 5
+    for box, hidden in notes:
+        assert (axis["left"] <= box["left"], box["right"] <= axis["right"] + 1, hidden) == (True, True, 0)
+    browser.click("#verdict button")
+    assert min(box["width"] for box in browser.each("#details dd", BOX)) > 200
+    (selected,), (panel,) = browser.each("#rows .selected", BOX), browser.each("#details", BOX)
+    assert axis["bottom"] <= selected["top"] < selected["bottom"] <= panel["top"]

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import anyio
 
-from ditto_trio import RunRecord
+from ditto_trio import Graph, RunRecord, Usage
 from ditto_trio.report import load_record
-from tests.support.lab import gives, graph_of, lab, step
+from tests.support.lab import DO, gives, graph_of, lab, raises, step
 
 TRIP = Path(__file__).parents[1] / "report" / "fixtures" / "run-v1.json"
+AGENTS = TRIP.with_name("agents-v1.json")
 SECRETS = ("secret-input", "secret-output", "secret-message")
 
 
@@ -67,3 +68,39 @@ async def record_with_secrets():
             return {"key": "secret-output"}
 
     return await record_of(graph_of(a=Input(), b=step(leak, "a")))
+
+
+def agents():
+    """Give a run in which an agent asked a sub-agent, which failed, and then failed itself in a tool."""
+    return load_record(AGENTS.read_bytes())
+
+
+async def record_of_agents(rounds=1, **runtime_options):
+    """Run plans that are named and labelled as those of agents are."""
+
+    class Reply:
+        usage = Usage(input_tokens=30, output_tokens=5)
+
+    async def act(plan, **steps):
+        graph = Graph("tools")
+        for number, (label, fn) in enumerate(steps.items()):
+            graph = graph.node(f"call_{number}", DO, [], lambda *_, fn=fn: fn, label=label)
+        await plan.run(graph, None)
+
+    async def researcher(plan):
+        await act(plan, model=gives(Reply))
+        await act(plan, search=raises(KeyError("no hits")))
+
+    async def support(plan):
+        for _ in range(rounds):
+            await act(plan, model=gives(Reply))
+            await act(plan, look_up=gives(1), stock=gives(2))
+        with suppress(KeyError):
+            await plan.plan(researcher, name="agent researcher")
+        await act(plan, refund=raises(IndexError("no such order")))
+
+    record = RunRecord()
+    async with lab(**runtime_options) as runtime:
+        with suppress(IndexError):
+            await runtime.plan(support, name="agent support", record=record, max_graphs=10_000)
+    return record

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ditto_trio._support.errors import summarise
-from ditto_trio._support.terminal import printable as printable
 from ditto_trio._support.usage import total_tokens
 
 from .parts import GraphRecord, PlanRecord, StepRecord, StopReason
