@@ -1,14 +1,38 @@
 import base64
 import json
+import socket
 from dataclasses import dataclass
 
+import anyio
 import pytest
 
 from ditto_trio._support.messages import MEDIA_TOKENS, content_of, estimate_tokens
-from ditto_trio.contracts import ContractError, Media, Message, ToolCall, from_json, to_json
+from ditto_trio.checkpoints import Checkpoint, SqliteCheckpointStore
+from ditto_trio.contracts import (
+    ContractError,
+    Media,
+    Message,
+    NodeType,
+    NoWorkerAvailableError,
+    ToolCall,
+    from_json,
+    to_json,
+)
+from ditto_trio.runtime import Graph, Runtime
 from ditto_trio.testing import ScriptedProvider
+from ditto_trio.transports import create_ipc_transport, serve_worker_ipc
 from ditto_trio.workers import infer
-from tests.support.infer import ALL_KINDS, HELLO, call, sample, scripted, sent, served, tool_result
+from tests.support.infer import (
+    ALL_KINDS,
+    HELLO,
+    call,
+    sample,
+    scripted,
+    sent,
+    served,
+    text_reply,
+    tool_result,
+)
 from tests.support.model_server import Reply
 
 pytestmark = pytest.mark.anyio
@@ -24,6 +48,7 @@ IMAGES = {
     "anthropic": {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}},
     "gemini": {"inlineData": {"mimeType": "image/png", "data": DATA}},
 }
+DRAW = NodeType("ART.DRAW", type(None), Message)
 CALLS = [ToolCall(id="c1", name="look"), ToolCall(id="c2", name="look")]
 
 
@@ -166,3 +191,32 @@ async def test_another_vendors_text_part_is_its_text_in_every_role(kind):
     ]
     body = (await sent(kind, history)).body
     assert (body.count(b'"Words"'), b"cache_control" in body) == (5, kind in (CHAT, "anthropic"))
+
+
+async def test_media_reaches_the_vendor_after_a_checkpoint_and_a_transport(tmp_path):
+    async def draw(_, ctx):
+        drawn.append(1)
+        return Message(role="user", content=["See", PNG])
+
+    async def look(plan):
+        question = (
+            await plan.run(Graph("draw").node("draw", DRAW, [], lambda *_: None, handler=draw), None)
+        )["draw"]
+        ask = Graph("ask").node("ask", infer.SAMPLE, [], lambda *_: infer.SampleInput(messages=[question]))
+        return (await plan.run(ask, None))["ask"].unwrap().text
+
+    drawn, (ours, theirs) = [], socket.socketpair()
+    with ours, theirs:
+        async with (
+            SqliteCheckpointStore(tmp_path / "runs.sqlite") as store,
+            anyio.create_task_group() as group,
+            served(text_reply(CHAT, "A cat")) as (far, server),
+            Runtime() as runtime,
+        ):
+            with pytest.raises(NoWorkerAvailableError):
+                await runtime.plan(look, checkpoint=Checkpoint(store, "run"))
+            await group.start(serve_worker_ipc, far, theirs)
+            async with create_ipc_transport(id="far", channel=ours) as transport:
+                await transport.register_workers(runtime, [infer.SAMPLE])
+                assert await runtime.plan(look, checkpoint=Checkpoint(store, "run")) == "A cat"
+    assert (drawn, parts(server.requests[0])[1]) == ([1], IMAGES[CHAT])

@@ -12,7 +12,7 @@ from pydantic import BaseModel, field_validator
 from ditto_trio.adapters.otel._genai import operation_of
 from ditto_trio.config import SandboxPolicy
 from ditto_trio.contracts import ConfigError, Message, MissingExtraError, ToolCall, Usage, to_json
-from ditto_trio.runtime import Graph, RunRecord, Runtime, define_worker
+from ditto_trio.runtime import Graph, RunRecord, Runtime
 from ditto_trio.testing import ScriptedProvider
 from ditto_trio.workers import infer
 from ditto_trio.workers.infer import _cost
@@ -27,12 +27,11 @@ BEARER = ("authorization", f"Bearer {API_KEY}")
 
 
 async def ask(models, network=None, record=None, **fields):
-    """Run SAMPLE with `models.sample` as its handler."""
+    """Run SAMPLE as a step with no worker."""
     request = infer.SampleInput(**{"messages": HELLO, "model": models.choice, **fields})
-    graph = Graph("ask").node("sample", infer.SAMPLE, [], lambda *_: request)
-    worker = define_worker("INFER", nodes={infer.SAMPLE: models.sample})
+    graph = Graph("ask").node("sample", infer.SAMPLE, [], lambda *_: request, handler=models.sample)
     sandbox = SandboxPolicy(network=models.origins if network is None else network)
-    async with Runtime(sandbox=sandbox, workers=[worker]) as runtime:
+    async with Runtime(sandbox=sandbox) as runtime:
         return (await runtime.run(graph, None, record=record))["sample"]
 
 
