@@ -47,7 +47,7 @@ def with_cost(usage: Usage, models: Iterable[str | None], price_id: str | None) 
         return usage
     import genai_prices
 
-    for model in filter(None, models):
+    for model in [name for name in models if isinstance(name, str)]:  # the reply is not yet checked
         with suppress(LookupError, ValueError, TypeError):  # no such model, or counts that make no sense
             counts = genai_prices.Usage(
                 input_tokens=usage.input_tokens,
