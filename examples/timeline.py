@@ -2,7 +2,7 @@
 
     python examples/timeline.py [FOLDER]
 
-Prints the record, and writes it to FOLDER as trip.json and trip.html. The model is scripted.
+Prints the record, and writes it to FOLDER as trip.json and as two pages. The model is scripted.
 """
 
 import sys
@@ -88,8 +88,9 @@ async def main():
 if __name__ == "__main__":
     record = anyio.run(main, backend="trio")
     folder = Path(sys.argv[1] if sys.argv[1:] else ".")
-    # Without payloads=True, both leave out inputs, outputs and error messages, which may hold secrets.
-    page = render_timeline(record, title="Plan a trip", payloads=True)
     (folder / "trip.json").write_text(dump_record(record, payloads=True), encoding="utf-8")
-    (folder / "trip.html").write_text(page, encoding="utf-8")
-    print(f"Open {folder / 'trip.html'} in a browser.")
+    # Inputs, outputs and error messages may hold secrets, so only payloads=True puts them in a page.
+    for name, payloads in [("trip-full.html", True), ("trip.html", False)]:
+        page = render_timeline(record, title="Plan a trip", payloads=payloads)
+        (folder / name).write_text(page, encoding="utf-8")
+    print(f"Open {folder / 'trip-full.html'} in a browser. trip.html leaves out the payloads, for sharing.")

@@ -24,7 +24,8 @@ def waiting_frames(coroutine: Any) -> list[FrameType]:
 
 def calling_frames() -> list[FrameType]:
     """Give the same for the handler that is running now."""
-    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    next(stack)  # this function
     awaits = itertools.takewhile(lambda frame: frame.f_code.co_flags & inspect.CO_COROUTINE, stack)
     return [frame for frame in awaits if not _is_plumbing(frame)][::-1]
 

@@ -18,3 +18,4 @@ def test_example_prints_its_run_and_writes_the_record_and_the_page(tmp_path):
     assert (tmp_path / "trip.html").read_text(encoding="utf-8") == render_timeline(
         record, title="Plan a trip"
     )
+    assert "No room is left." in (tmp_path / "trip-full.html").read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The check's points outside workers: in plans, in their branches, and in steps that have their own handler."""
+"""The check's points outside workers: in plans, in their branches, and in steps with their own handler."""
 
 import anyio
 import pytest
