@@ -4,6 +4,8 @@ Invariants:
 
 1. The arguments that run are valid, and are the ones that were approved.
 2. Nothing awaits between a tool's end and the handler's, so no cancellation can lose the result.
+3. A stored denial stands, whatever the tool and the approver have become since.
+4. One approval allows one execution. If that raises, the step is unknown, so that nothing repeats it.
 """
 
 from collections.abc import Awaitable, Callable, Iterable
@@ -17,11 +19,11 @@ from ditto_trio._support.text import well_formed
 from ditto_trio.contracts import ToolCall, from_json, to_json
 from ditto_trio.runtime import WorkerContext
 
-from ._approval import Approver, read_approval
+from ._approval import Approval, Approver, approval_question, read_approval
 from ._context import ToolContext
 from ._contracts import ExternalResult, InteractionError, ToolError, ToolInput, ToolResult
 from ._functions import ToolLike, as_tool, call_function, running
-from ._results import failure, require_text, stamp
+from ._results import conclude, failure, require_text
 from ._tools import RegisteredTool, ToolRegistry
 
 
@@ -51,33 +53,51 @@ async def _call_tool(
     tool.check_deps(deps)
     try:
         tool.check_arguments(call.arguments)
-        if tool.requires_approval:
-            call = await _approved(tool, approver, call, ctx)
+        if (approval := await _decide(tool, approver, call, ctx)) is not None:
+            call = _as_approved(tool, call, approval)
+            await anyio.lowlevel.checkpoint_if_cancelled()
     except ToolError as error:
-        return stamp(_failure(error), call, tool.name, input.max_chars)
+        return conclude(_failure(error), call, tool.name, input.max_chars, ctx)
 
     edit = None if call.arguments == input.call.arguments else to_json(call.arguments)
-    result = stamp(await _execute(tool, call, deps, ctx), call, tool.name, input.max_chars)
+    try:
+        outcome = await _execute(tool, call, deps, ctx)
+    except Exception:
+        if approval is not None and not tool.idempotent:
+            ctx.mark_unknown()
+        raise
+    result = conclude(outcome, call, tool.name, input.max_chars, ctx)
     if edit is not None:
         result = replace(result, metadata={**(result.metadata or {}), "editedArguments": edit})
     return result
 
 
-async def _approved(
+async def _decide(
     tool: RegisteredTool, approver: Approver | None, call: ToolCall, ctx: WorkerContext
-) -> ToolCall:
-    """Give the call that may run, or raise `ToolError`."""
+) -> Approval | None:
+    """Give the decision on a call, or `None` if it needs none."""
+    stored = [
+        read_approval(answer) for asked, answer in ctx.earlier_answers if asked == approval_question(call)
+    ]
+    for approval in stored:
+        if not approval.approved:
+            return approval
+    if not tool.requires_approval:
+        return stored[-1] if stored else None
     if approver is None:
         raise _denial(call, "it needs approval, and the worker has no approver.")
     # The approver gets a copy, so that nothing it does can change the arguments that run.
-    approval = read_approval(await approver(from_json(ToolCall, call), ctx))
+    return read_approval(await approver(from_json(ToolCall, call), ctx))
+
+
+def _as_approved(tool: RegisteredTool, call: ToolCall, approval: Approval) -> ToolCall:
+    """Give the call that may run, or raise `ToolError`."""
     if not approval.approved:
         reason = f" The reason: {approval.reason}" if approval.reason else ""
         raise _denial(call, f"this call was not approved.{reason}")
     if approval.arguments is not None:
         call = replace(call, arguments=well_formed(to_json(approval.arguments)))
         tool.check_arguments(call.arguments)
-    await anyio.lowlevel.checkpoint_if_cancelled()
     return call
 
 

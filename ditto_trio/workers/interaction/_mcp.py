@@ -15,7 +15,7 @@ from ditto_trio.contracts import ConfigError, ContractError, JsonObject, from_js
 from ditto_trio.runtime import WorkerContext
 
 from ._contracts import InteractionError, McpCapability, McpInput, McpOutput, ToolResult
-from ._results import require_text, stamp
+from ._results import conclude, require_text
 from ._tools import add_removably
 
 MAX_PAGES = 100
@@ -85,8 +85,13 @@ async def _act(registry: McpRegistry, input: McpInput, ctx: WorkerContext) -> Mc
     require_text(call.name, "call.name")
     client = _permitted_client(registry, server, ctx)
     await anyio.lowlevel.checkpoint_if_cancelled()
-    answer = await client.call_tool(call.name, call.arguments)
-    return McpOutput(operation="invoke", result=stamp(answer, call, f"{server}:{call.name}", input.max_chars))
+    try:
+        answer = await client.call_tool(call.name, call.arguments)
+    except anyio.get_cancelled_exc_class():
+        ctx.mark_unknown()  # MCP never confirms a cancellation, and the server may go on
+        raise
+    result = conclude(answer, call, f"{server}:{call.name}", input.max_chars, ctx)
+    return McpOutput(operation="invoke", result=result)
 
 
 def _permitted_client(registry: McpRegistry, name: str, ctx: WorkerContext) -> McpClient:

@@ -51,8 +51,13 @@ def require_text(value: str, field: str) -> None:
         raise ContractError(f"{field} must not be blank.")
 
 
-def stamp(result: ToolResult, call: ToolCall, source: str, max_chars: int | None) -> ExternalResult:
-    """Check what a tool or a server gave, put it in JSON form, and say which call it answers."""
+def conclude(
+    result: ToolResult, call: ToolCall, source: str, max_chars: int | None, ctx: WorkerContext
+) -> ExternalResult:
+    """Check what a tool or a server gave, put it in JSON form, and say which call it answers.
+
+    A result that is in doubt, or cannot be read, makes the step unknown, so that nothing repeats the call.
+    """
     try:
         if not isinstance(result, ToolResult):
             raise ContractError(f"It must be a ToolResult, not {type(result).__name__}.")
@@ -63,9 +68,13 @@ def stamp(result: ToolResult, call: ToolCall, source: str, max_chars: int | None
             result = replace(result, metadata=render(None, result.metadata, None)[1])
         plain = {**well_formed(to_json(result)), "callId": call.id, "source": source}
         _require_content(plain)
-        return _checked(from_json(ExternalResult, plain))
+        external = _checked(from_json(ExternalResult, plain))
     except ContractError as error:
+        ctx.mark_unknown()
         raise InteractionError(f"{source} ran, but its result is invalid. {error}") from None
+    if external.status == "unknown":
+        ctx.mark_unknown()
+    return external
 
 
 async def observe(input: ObserveInput, ctx: WorkerContext) -> Observation:
