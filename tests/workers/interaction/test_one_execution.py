@@ -67,7 +67,7 @@ async def test_a_retry_repeats_an_approved_call_only_if_it_is_idempotent(idempot
     pay = payer(paid, first_fails=True, requires_approval=True, idempotent=idempotent)
     async with runtime_with(tools=[pay], approver=always) as runtime:
         with contextlib.suppress(TimeoutError):
-            await runtime.run(paying(retry=Retry(attempts=2, delay=0)), None)
+            await runtime.run(paying(retry=Retry(attempts=2, backoff=0)), None)
     assert paid == expected
 
 
