@@ -2,7 +2,7 @@
 
 from ._approval import Approval, Approver, approval_question, ask_for_approval, read_approval
 from ._brave import create_brave_search_provider
-from ._calls import tool_handler
+from ._calls import run_tool, tool_handler
 from ._commands import create_read_only_command_tools
 from ._context import ToolContext
 from ._contracts import (
@@ -74,6 +74,7 @@ __all__ = [
     "name_mcp_tools",
     "observation_of",
     "read_approval",
+    "run_tool",
     "tool",
     "tool_handler",
 ]

@@ -45,56 +45,73 @@ async def _call_tool(
     input = from_json(ToolInput, well_formed(to_json(input)))
     call = input.call
     require_text(call.id, "call.id")
+    stored = _stored_approval(call, ctx)
+    if stored is not None and not stored.approved:
+        return conclude(_failure(_denied(call, stored)), call, call.name, input.max_chars, ctx)
     ctx.services.sandbox.require("tools", call.name)
     tool = registry.get(call.name)
     if tool is None:
         known = ", ".join(tool.name for tool in registry.list(ctx.services.sandbox)) or "none"
         raise InteractionError(f"No tool is called {call.name!r}. There are: {known}.", code="UNKNOWN_TOOL")
+    if not tool.requires_approval:
+        approver = None if stored is None else partial(_answer_with, stored)
+    return await run_tool(tool, call, ctx, deps=deps, approver=approver, max_chars=input.max_chars)
+
+
+async def run_tool(
+    tool: RegisteredTool,
+    call: ToolCall,
+    ctx: WorkerContext,
+    *,
+    deps: object = None,
+    approver: Approver | None = None,
+    max_chars: int | None = None,
+) -> ExternalResult:
+    """Run one call inside a handler of your own. An `approver` is asked even if the tool needs none."""
+    ctx.services.sandbox.require("tools", tool.name)
     tool.check_deps(deps)
+    asked = call = replace(call, arguments=well_formed(to_json(call.arguments)))
     try:
         tool.check_arguments(call.arguments)
-        if (approval := await _decide(tool, approver, call, ctx)) is not None:
-            call = _as_approved(tool, call, approval)
+        if approver is not None:
+            # The approver gets a copy, so that nothing it does can change the arguments that run.
+            call = _as_approved(tool, call, read_approval(await approver(from_json(ToolCall, call), ctx)))
             await anyio.lowlevel.checkpoint_if_cancelled()
+        elif tool.requires_approval:
+            raise _denial(call, "it needs approval, and the worker has no approver.")
     except ToolError as error:
-        return conclude(_failure(error), call, tool.name, input.max_chars, ctx)
+        return conclude(_failure(error), call, tool.name, max_chars, ctx)
 
-    edit = None if call.arguments == input.call.arguments else to_json(call.arguments)
+    edit = None if call.arguments == asked.arguments else to_json(call.arguments)
     try:
         outcome = await _execute(tool, call, deps, ctx)
     except Exception:
-        if approval is not None and not tool.idempotent:
+        if approver is not None and not tool.idempotent:
             ctx.mark_unknown()
         raise
-    result = conclude(outcome, call, tool.name, input.max_chars, ctx)
+    result = conclude(outcome, call, tool.name, max_chars, ctx)
     if edit is not None:
         result = replace(result, metadata={**(result.metadata or {}), "editedArguments": edit})
     return result
 
 
-async def _decide(
-    tool: RegisteredTool, approver: Approver | None, call: ToolCall, ctx: WorkerContext
-) -> Approval | None:
-    """Give the decision on a call, or `None` if it needs none."""
-    stored = [
-        read_approval(answer) for asked, answer in ctx.earlier_answers if asked == approval_question(call)
-    ]
-    for approval in stored:
-        if not approval.approved:
-            return approval
-    if not tool.requires_approval:
-        return stored[-1] if stored else None
-    if approver is None:
-        raise _denial(call, "it needs approval, and the worker has no approver.")
-    # The approver gets a copy, so that nothing it does can change the arguments that run.
-    return read_approval(await approver(from_json(ToolCall, call), ctx))
+def _stored_approval(call: ToolCall, ctx: WorkerContext) -> Approval | None:
+    """Give what a person has said of this call in a durable run: any denial, or else the last answer."""
+    approval = None
+    for question, answer in ctx.earlier_answers:
+        if question == approval_question(call) and not (approval := read_approval(answer)).approved:
+            break
+    return approval
+
+
+async def _answer_with(approval: Approval, call: ToolCall, ctx: WorkerContext) -> Approval:
+    return approval
 
 
 def _as_approved(tool: RegisteredTool, call: ToolCall, approval: Approval) -> ToolCall:
     """Give the call that may run, or raise `ToolError`."""
     if not approval.approved:
-        reason = f" The reason: {approval.reason}" if approval.reason else ""
-        raise _denial(call, f"this call was not approved.{reason}")
+        raise _denied(call, approval)
     if approval.arguments is not None:
         call = replace(call, arguments=well_formed(to_json(approval.arguments)))
         tool.check_arguments(call.arguments)
@@ -114,6 +131,11 @@ async def _execute(tool: RegisteredTool, call: ToolCall, deps: object, ctx: Work
     if value is None or isinstance(value, str):
         return ToolResult(content="Done." if value is None else value)
     return ToolResult(structured_content=value)
+
+
+def _denied(call: ToolCall, approval: Approval) -> ToolError:
+    reason = f" The reason: {approval.reason}" if approval.reason else ""
+    return _denial(call, f"this call was not approved.{reason}")
 
 
 def _denial(call: ToolCall, why: str) -> ToolError:

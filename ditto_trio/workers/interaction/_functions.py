@@ -72,6 +72,11 @@ class FunctionTool(RegisteredTool, Generic[Deps_contra, Result_co]):
         """The `Deps` of the function's `ToolContext[Deps]`, or `Any` if it asks for none."""
         return self.signature.deps_type
 
+    @property
+    def takes_context(self) -> bool:
+        """Whether the function has a `ToolContext` parameter."""
+        return ToolContext in self.signature.contexts.values()
+
     def check_deps(self, deps: object) -> None:
         """Raise `ConfigError` if the function lacks its deps, or the instance that it is a method of."""
         _require_instance(self)

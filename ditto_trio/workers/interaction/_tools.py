@@ -62,6 +62,11 @@ class RegisteredTool:
         """The `Deps` of the tool's `ToolContext[Deps]`, or `Any` if it asks for none."""
         return Any
 
+    @property
+    def takes_context(self) -> bool:
+        """Whether the tool has a `ToolContext` parameter, and so must run where the deps are."""
+        return False
+
     def check_deps(self, deps: object) -> None:
         """Raise `ConfigError` if the tool needs deps, and these are missing or of another class."""
         if not _may_be(deps, self.deps_type):
