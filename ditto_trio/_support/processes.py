@@ -9,6 +9,7 @@ from this process, and kills the group when the pipe closes. Invariants:
 """
 
 import atexit
+import functools
 import os
 import signal
 import subprocess
@@ -18,6 +19,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anyio
+
+from ditto_trio.contracts import ConfigError
 
 if TYPE_CHECKING:
     from anyio.abc import Process
@@ -86,6 +89,19 @@ async def wait_for_group(process: "Process") -> None:
     await process.wait()
     while signal_group(process, 0):  # noqa: ASYNC110 (only its parent can wait for a process)
         await anyio.sleep(0.005)
+
+
+@functools.cache
+def inherited_channel() -> int:
+    """Give the descriptor of the IPC channel that this process's parent passed to it."""
+    try:
+        # Taken out, as Node does: a Node program that a handler starts would use the number, and crash.
+        return int(os.environ.pop("NODE_CHANNEL_FD"))
+    except (KeyError, ValueError):
+        raise ConfigError(
+            "This process has inherited no IPC channel: NODE_CHANNEL_FD is not set. "
+            "Start it with open_worker_process, or from Node with an 'ipc' stdio slot."
+        ) from None
 
 
 def guard_own_group(channel: int, parent_has_gone: Callable[[], bool]) -> None:

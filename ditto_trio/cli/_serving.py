@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import logging
 import os
 import select
 import signal
@@ -11,7 +10,7 @@ import ssl
 import threading
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
@@ -19,34 +18,38 @@ import anyio
 
 from ditto_trio._support.extras import needs_extra
 from ditto_trio._support.kept import kept, without_groups
+from ditto_trio._support.processes import guard_own_group, inherited_channel
 from ditto_trio.config import load_config
 from ditto_trio.contracts import ConfigError
 from ditto_trio.runtime import Runtime
 from ditto_trio.transports import create_worker_http_handler, serve_worker_ipc
-from ditto_trio.transports._channel import inherited_descriptor
 
 # How long a draining server goes on refusing, so that busy callers hear of it before their connections close.
 _LINGER = 0.5
 _LAST_READS = 3.0  # seconds that callers then have to read their replies
 _ORPHAN_GRACE = 3.0
-# Far longer than callers keep a connection. After a handler has blocked the loop, this timer would otherwise
-# close connections on which requests have been waiting.
-_KEEP_ALIVE = 600
 
 
 def exit_with_parent() -> None:
-    """Make sure that this process ends after its parent, even if a handler never gives the loop a turn."""
-    descriptor = inherited_descriptor()
+    """Make this process and all that it starts end after its parent, even if a handler blocks the loop."""
+    channel = inherited_channel()
+
+    def parent_has_gone(milliseconds: int | None = 0) -> bool:
+        hang_up = select.poll()
+        hang_up.register(channel, select.POLLHUP)
+        return bool(hang_up.poll(milliseconds))
 
     def watch() -> None:
-        hang_up = select.poll()
-        hang_up.register(descriptor, select.POLLHUP)
-        hang_up.poll()
+        parent_has_gone(None)
         time.sleep(_ORPHAN_GRACE)
         if os.getpgrp() == os.getpid():  # then the group holds only what this process started
             os.killpg(0, signal.SIGKILL)
         os._exit(1)
 
+    try:
+        guard_own_group(channel, parent_has_gone)
+    except OSError as error:
+        raise ConfigError(f"The IPC channel is not an open socket: {error.strerror}.") from error
     threading.Thread(target=watch, name="ditto-trio parent watch", daemon=True).start()
 
 
@@ -88,7 +91,7 @@ async def _serve_until_closed(
 ) -> None:
     async def close_on_signals() -> None:
         async for number in signals:
-            runtime._engine.begin_close(arguments.drain_timeout if number == signal.SIGTERM else 0)
+            runtime.request_close(arguments.drain_timeout if number == signal.SIGTERM else 0)
 
     limit = {} if arguments.max_body_bytes is None else {"max_body_bytes": arguments.max_body_bytes}
     async with anyio.create_task_group() as outer:
@@ -111,55 +114,26 @@ async def _serve_until_closed(
 
 async def _serve_http(arguments: argparse.Namespace, runtime: Runtime, app: Any) -> None:
     with needs_extra("server"):
-        from hypercorn.asyncio import serve as serve_on_asyncio
-        from hypercorn.config import Config
-        from hypercorn.trio import serve as serve_on_trio
-
-    config = Config()
-    config.certfile, config.keyfile = arguments.tls_cert, arguments.tls_key or arguments.tls_cert
-    config.errorlog, config.backlog = logging.getLogger("hypercorn.error"), socket.SOMAXCONN
-    config.keep_alive_timeout, config.graceful_timeout = _KEEP_ALIVE, 2 * _LAST_READS
-    try:
-        config.create_ssl_context()
-    except (OSError, ssl.SSLError) as error:
-        raise ConfigError(f"Cannot use the TLS certificate and key: {error.strerror}.") from error
-    host, port = arguments.http.rpartition(":")[0], arguments.listener.getsockname()[1]
-    config.bind = [f"fd://{arguments.listener.detach()}"]
+        from ._asgi import serve_asgi
 
     async def closed() -> None:
-        await runtime._engine.wait_closed()
+        await runtime.wait_closed()
         await anyio.sleep(_LINGER)
 
-    async def serve_to_the_end() -> None:
-        await serve_app(app, config, shutdown_trigger=closed, mode="asgi")
-        group.cancel_scope.cancel()
-
-    _announce(runtime, f"at {'https' if config.ssl_enabled else 'http'}://{host}:{port}/ditto/invoke")
-    serve_app = serve_on_trio if arguments.backend == "trio" else serve_on_asyncio
-    # In a task of its own, which on Python 3.11 an asyncio.TaskGroup leaves marked as cancelled.
-    async with anyio.create_task_group() as group:
-        group.start_soon(serve_to_the_end)
-        try:
-            await closed()
-            await anyio.sleep(_LAST_READS)
-        finally:
-            _hang_up(port)
+    tls = _load_tls(arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
+    host, port = arguments.http.rpartition(":")[0], arguments.listener.getsockname()[1]
+    _announce(runtime, f"at {'https' if tls else 'http'}://{host}:{port}/ditto/invoke")
+    await serve_asgi(app, arguments.listener, tls, until=closed, grace=_LAST_READS)
 
 
-def _hang_up(port: int) -> None:
-    """End the connections to `port`. Hypercorn waits for ever to write to a caller that does not read."""
-    for name in os.listdir("/dev/fd"):
-        with suppress(OSError):  # not a socket, or not a connected one
-            connection = socket.socket(fileno=int(name))
-            try:
-                if (
-                    connection.family in (socket.AF_INET, socket.AF_INET6)
-                    and connection.getsockname()[1] == port
-                ):
-                    connection.getpeername()
-                    connection.shutdown(socket.SHUT_RDWR)
-            finally:
-                connection.detach()
+def _load_tls(certificate: str, key: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.set_alpn_protocols(["http/1.1"])
+    try:
+        context.load_cert_chain(certificate, key)
+    except OSError as error:
+        raise ConfigError(f"Cannot use the TLS certificate and key: {error.strerror}.") from error
+    return context
 
 
 def _listen(address: str) -> socket.socket:

@@ -1,15 +1,20 @@
 """Calling workers in other processes and on other machines, and serving them."""
 
 from ._artifacts import InMemoryArtifactStore, PayloadCodec
+from ._call import RemoteCall
 from ._caller import RemoteTransport, TransportOptions
 from ._http_client import create_http_transport
 from ._http_server import create_worker_http_handler
 from ._ipc import create_ipc_transport, serve_worker_ipc
 from ._process import WorkerProcess, open_worker_process
+from ._receiver import Answer, Receiver
 
 __all__ = [
+    "Answer",
     "InMemoryArtifactStore",
     "PayloadCodec",
+    "Receiver",
+    "RemoteCall",
     "RemoteTransport",
     "TransportOptions",
     "WorkerProcess",

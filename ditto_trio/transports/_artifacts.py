@@ -18,7 +18,7 @@ from ditto_trio.contracts import (
 )
 from ditto_trio.runtime import ArtifactStore
 
-from ._checks import check_bytes
+from ._checks import BYTES, SOME_BYTES
 
 logger = logging.getLogger("ditto_trio.transports")
 
@@ -30,7 +30,7 @@ class InMemoryArtifactStore:
     """An `ArtifactStore` for runtimes in one process. It refuses to hold more than `max_bytes` of JSON."""
 
     def __init__(self, *, max_bytes: float = 256 * 2**20) -> None:
-        self._room = check_bytes("max_bytes", max_bytes)
+        self._room = SOME_BYTES.check("max_bytes", max_bytes)
         self._texts: dict[str, bytes] = {}
 
     async def put(self, value: JsonValue) -> Reference:
@@ -76,7 +76,7 @@ class PayloadCodec:
         self, store: ArtifactStore | None = None, *, inline_limit_bytes: float = INLINE_LIMIT
     ) -> None:
         self._store = store
-        self._inline_limit = check_bytes("inline_limit_bytes", inline_limit_bytes, least=0)
+        self._inline_limit = BYTES.check("inline_limit_bytes", inline_limit_bytes)
 
     async def encode(self, value: object) -> JsonObject:
         """Give the payload for a value. `release` it once it has been decoded, or never will be."""

@@ -9,15 +9,15 @@ Invariants:
 """
 
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypedDict, Unpack
 
 import anyio
 
 from ditto_trio._support.kept import uninterrupted
 from ditto_trio._support.rules import DELAY
+from ditto_trio._support.wire_text import dump
 from ditto_trio.contracts import (
     ConfigError,
     ContractError,
@@ -30,15 +30,16 @@ from ditto_trio.contracts import (
 )
 from ditto_trio.runtime import Invocation, Runtime, WorkerAddress, WorkerHandle
 
-from ._artifacts import INLINE_LIMIT, PayloadCodec, logger, release_quietly
-from ._checks import check_bytes
-from ._directory import register_directory
-from ._replies import Reply, error_for, invalid_reply, read_reply
-from ._wire import REPORT_WINDOW, write_envelope
+from ._artifacts import INLINE_LIMIT, PayloadCodec, release_quietly
+from ._call import Pending, RemoteCall
+from ._checks import BODY_LIMIT, BYTES
+from ._directory import built_in_node, register_directory, write_directory
+from ._replies import Reply, error_for
+from ._wire import ANYWHERE, write_envelope
 
 
 class TransportOptions(TypedDict, total=False):
-    """The keyword options of every built-in transport."""
+    """The keyword options of every `RemoteTransport`."""
 
     timeout: float
     """Seconds that one call may take, after which it is stopped. 30 by default."""
@@ -50,46 +51,12 @@ class TransportOptions(TypedDict, total=False):
     """If the runtime has an artifact store, larger inputs go through it. 65,536 by default."""
 
 
-class Pending:
-    """One call on its way, and the mailbox for what the worker says about it."""
-
-    def __init__(self, invocation: Invocation) -> None:
-        self.invocation = invocation
-        self.id = invocation.id
-        self.text = b""
-        self.sent = False
-        self.stopping = False
-        self.reply: Reply | None = None
-        self.reports: deque[JsonValue] = deque()
-        self._changed: anyio.Event | None = None
-
-    def end(self, reply: Reply) -> None:
-        if self.reply is None:
-            self.reply = reply
-            self.wake()
-
-    def hear(self, message: JsonValue) -> None:
-        """Take a report or a reply from the worker."""
-        if type(message) is not dict or "report" not in message:
-            self.end(read_reply(self.id, message))
-        elif len(self.reports) >= REPORT_WINDOW and not self.stopping:
-            self.end(invalid_reply("it holds more reports than were asked for"))
-        elif self.invocation.report is not None and not self.stopping:
-            self.reports.append(message["report"])
-            self.wake()
-
-    def wake(self) -> None:
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
-
-    async def changed(self) -> None:
-        self._changed = self._changed or anyio.Event()
-        await self._changed.wait()
-
-
 class RemoteTransport(ABC):
-    """A built-in `Transport`, as `create_http_transport` and its siblings give it. Not for subclassing."""
+    """A `Transport` that speaks the wire format, with timeouts, confirmed stops, reports and artifacts.
+
+    A subclass only moves messages. It implements the three `send_` methods, and gives what comes back to the
+    `hear` method of the call in `calls`. A `Receiver` is the other end.
+    """
 
     def __init__(self, id: str, **options: Unpack[TransportOptions]) -> None:
         if not isinstance(id, str) or not id.strip():
@@ -103,7 +70,7 @@ class RemoteTransport(ABC):
         self._stop_timeout = DELAY.check("stop_timeout", options.get("stop_timeout", 5))
         self._remote_cancel = options.get("remote_cancel", True)
         inline_limit = options.get("inline_limit_bytes", INLINE_LIMIT)
-        self._inline_limit = check_bytes("inline_limit_bytes", inline_limit, least=0)
+        self._inline_limit = BYTES.check("inline_limit_bytes", inline_limit)
         self._true_addresses: dict[WorkerAddress, WorkerAddress] = {}  # of workers registered under other ids
         self._pending: dict[str, Pending] = {}
         self._broken: Reply | None = None  # why no call can be sent now
@@ -121,19 +88,20 @@ class RemoteTransport(ABC):
     ) -> list[WorkerHandle]:
         """Install this transport in `runtime`, and register the workers at its other end.
 
-        `nodes` gives types to your own nodes, for graphs that name them by plain strings. On NATS, which has
-        no list of workers, they are the nodes to route there. A worker whose id is taken already is
-        registered as `"<its id>@<this transport's id>"`.
+        `nodes` gives types to your own nodes, for graphs that name them by plain strings. On a transport with
+        no list of workers, such as NATS, they are the nodes to route there. A worker whose id is taken
+        already is registered as `"<its id>@<this transport's id>"`.
         """
         if isinstance(nodes, str | NodeType):
             raise ConfigError(f"nodes must be a list: write [{nodes!r}].")
         nodes = list(nodes)
-        return register_directory(runtime, self, await self._directory(nodes), nodes, self._true_addresses)
+        directory = await self.list_workers([str(node) for node in nodes])
+        return register_directory(runtime, self, directory, nodes, self._true_addresses)
 
     async def invoke(self, invocation: Invocation) -> Any:
         """Carry one call. The runtime calls this; see `Transport`."""
         uninterrupted(RemoteTransport.invoke)  # or Ctrl-C could leave a request written by half, or twice
-        call = Pending(invocation)
+        call = Pending(invocation, self._true_addresses.get(invocation.target, invocation.target))
         codec = PayloadCodec(invocation.artifacts, inline_limit_bytes=self._inline_limit)
         try:
             await self._carry(call, codec)
@@ -154,15 +122,15 @@ class RemoteTransport(ABC):
             try:
                 with self._using_store(invocation):
                     payload = await codec.encode(invocation.input)
-                target = self._true_addresses.get(invocation.target, invocation.target)
                 # The worker stops by itself a little after we would ask it to, in case we are gone by then.
                 stop_after = self._timeout + self._stop_timeout / 2 if self._remote_cancel else None
-                call.text = self._dump(write_envelope(invocation, target, payload, stop_after=stop_after))
+                envelope = write_envelope(invocation, call.target, payload, stop_after=stop_after)
+                call.request = self.dump_request(envelope)
             except Exception as error:
                 code = "INVALID_REQUEST" if isinstance(error, ContractError) else "ARTIFACT_STORE_FAILED"
-                return call.end(Reply("refused", code, f"its request cannot be sent: {_reason(error)}"))
+                return call.refuse(code, f"its request cannot be sent: {_reason(error)}")
             if self._pending.setdefault(call.id, call) is not call:
-                return call.end(Reply("refused", "INVALID_REQUEST", "a call with its id is in flight"))
+                return call.refuse("INVALID_REQUEST", "a call with its id is in flight")
             try:
                 await self._converse(call)
             finally:
@@ -173,53 +141,42 @@ class RemoteTransport(ABC):
 
     async def _converse(self, call: Pending) -> None:
         """Send the call and follow it to its end. Unless this is cancelled, it then has a reply."""
+        call.timer = timer = anyio.move_on_after(self._timeout)
         try:
-            with anyio.move_on_after(self._timeout) as timer:
+            with timer:
                 await anyio.lowlevel.checkpoint_if_cancelled()
-                await self._room(call)
+                await self.wait_for_room(call)
                 if self._broken is not None:
                     call.end(self._broken)
                 if call.reply is None:
                     call.sent = True
-                    self._send(call)
-                await self._follow(call)
+                    self.send_request(call)
+                await call.follow(self.send_more)
         finally:
             call.stopping = True
-            if call.sent and call.reply is None and self._remote_cancel:
-                call.wake()
-                with anyio.move_on_after(self._stop_timeout, shield=True):
-                    self._cancel(call)
-                    while call.reply is None:
-                        await call.changed()
-            elif call.sent and call.reply is None and call.invocation.report is not None:
-                self._grant(call)  # the handler goes on, and may be waiting to report
+            if call.sent and call.reply is None:
+                await self._stop(call)
+            if call.reports:
+                await call.pass_on_last_reports()
         if call.reply is None or (call.reply.outcome == "cancelled" and timer.cancelled_caught):
             why = f"it took longer than the transport's timeout of {self._timeout:g} s"
             call.reply = Reply("unknown" if call.sent else "refused", "TIMEOUT", why)
 
-    async def _follow(self, call: Pending) -> None:
-        passed_on = 0
-        while call.reports or call.reply is None:
-            if not call.reports:
-                await call.changed()
-                continue
-            assert call.invocation.report is not None
-            try:
-                await call.invocation.report(call.reports.popleft())
-            except ContractError as error:  # too large for our own caller, and too late to tell the handler
-                logger.warning("A report of %s was dropped. %s", call.invocation.node, error)
-            passed_on += 1
-            if passed_on % (REPORT_WINDOW // 2) == 0:
-                self._grant(call)
+    async def _stop(self, call: Pending) -> None:
+        if self._remote_cancel:
+            call.changed.notify()
+            with anyio.move_on_after(self._stop_timeout, shield=True):
+                self.send_cancel(call)
+                while call.reply is None:
+                    await call.changed.wait()
+        elif call.invocation.report is not None:
+            self.send_more(call)  # the handler goes on, and may be waiting to report
 
     async def _output(self, invocation: Invocation, reply: Reply, codec: PayloadCodec) -> Any:
         try:
             with self._using_store(invocation):
                 value = await codec.decode(reply.payload)
-            output = invocation.node.output
-            if output is Any and reply.node_result:
-                output = NodeResult[Any]
-            return value if output is Any else from_json(output, value, ignore_unknown=True)
+            return _rebuild(value, invocation.node, reply.node_result)
         except Exception as error:
             why = f"it ran, but its result cannot be read: {_reason(error)}"
             raise error_for(Reply("unknown", "INVALID_RESPONSE", why), invocation) from error
@@ -230,41 +187,82 @@ class RemoteTransport(ABC):
         # Shielded, or a cancel could lose the reference to an artifact, or the result of a finished call.
         return nullcontext() if invocation.artifacts is None else anyio.fail_after(self._timeout, shield=True)
 
-    def _close(self) -> None:
-        for call in self._pending.values():
-            if call.sent and self._remote_cancel:
-                self._cancel(call)
-        self._break("CHANNEL_CLOSED", "its transport is closed")
+    # What a subclass uses
 
-    def _break(self, code: str, why: str) -> None:
-        """Refuse new calls, and end those in flight."""
+    @property
+    def calls(self) -> Mapping[str, RemoteCall]:
+        """The calls in flight, by their ids."""
+        return self._pending
+
+    def mark_disconnected(self, code: str, why: str) -> None:
+        """End the calls in flight, and refuse new ones. `why` is a clause for their errors' messages."""
         self._broken = Reply("refused", code, why)
         for call in self._pending.values():
             call.end(Reply("unknown", code, why) if call.sent else self._broken)
 
-    # What each transport does its own way
+    def mark_connected(self) -> None:
+        """Take calls again."""
+        self._broken = None
+
+    def close(self) -> None:
+        """Ask the workers to stop the calls in flight, end those as `unknown`, and refuse new ones."""
+        for call in self._pending.values():
+            if call.sent:
+                self._abandon(call)
+        self.mark_disconnected("CHANNEL_CLOSED", "its transport is closed")
+
+    def give_up(self, call: RemoteCall, code: str, why: str) -> None:
+        """End one call as `unknown`, and ask its worker to stop it in case that is still there."""
+        call.lose(code, why)
+        self._abandon(call)
+
+    def _abandon(self, call: RemoteCall) -> None:
+        if self._remote_cancel:
+            self.send_cancel(call)
+
+    # What a subclass implements. The `send_` methods queue a message: they neither wait nor raise.
 
     @abstractmethod
-    def _dump(self, envelope: JsonObject) -> bytes:
-        """Give the text of a request, or raise `ContractError`."""
+    def send_request(self, call: RemoteCall) -> None:
+        """Send `call.request`, for the worker's `Receiver.answer`."""
 
     @abstractmethod
-    async def _room(self, call: Pending) -> None:
-        """Wait until the request may be sent, or end the call."""
+    def send_cancel(self, call: RemoteCall) -> None:
+        """Send `call.id`, for the worker's `Receiver.cancel`."""
 
     @abstractmethod
-    def _send(self, call: Pending) -> None: ...
+    def send_more(self, call: RemoteCall) -> None:
+        """Send `call.id`, for the worker's `Receiver.more`."""
 
-    @abstractmethod
-    def _cancel(self, call: Pending) -> None: ...
+    def dump_request(self, envelope: JsonObject) -> bytes:
+        """Give the text of a request, or raise `ContractError`. By default it is JSON of at most 1 MiB."""
+        return dump(envelope, BODY_LIMIT)
 
-    @abstractmethod
-    def _grant(self, call: Pending) -> None:
-        """Let the worker send half a window of reports more."""
+    async def wait_for_room(self, call: RemoteCall) -> None:  # noqa: B027 (optional)
+        """Wait until a request may be sent, or end its call. By default there is always room."""
 
-    @abstractmethod
-    async def _directory(self, nodes: list[NodeType[Any, Any] | str]) -> JsonValue:
-        """Give the list of workers, in wire shape."""
+    async def list_workers(self, nodes: Sequence[str]) -> JsonValue:
+        """Give the workers at the other end, in wire shape.
+
+        By default there is one that offers `nodes`, and stands for whichever worker a request reaches.
+        """
+        if not nodes:
+            raise ConfigError(
+                f"Transport {self.id!r} keeps no list of workers. Name the nodes to route there: nodes=[...]."
+            )
+        address = WorkerAddress(
+            worker_id=self.id, worker_type=ANYWHERE, host_id=ANYWHERE, process_id=ANYWHERE
+        )
+        return write_directory([(address, nodes)])
+
+
+def _rebuild(value: JsonValue, node: NodeType[Any, Any], is_node_result: bool) -> Any:
+    if node.output is not Any:
+        return from_json(node.output, value, ignore_unknown=True)
+    if (output := built_in_node(node.name).output) is not Any:
+        with suppress(ContractError):  # a worker may use a built-in name for something of its own
+            return from_json(output, value, ignore_unknown=True)
+    return from_json(NodeResult[Any], value, ignore_unknown=True) if is_node_result else value
 
 
 def _reason(error: Exception) -> str:

@@ -1,6 +1,5 @@
 """Node's IPC framing on a Unix socket: one JSON document on each line."""
 
-import functools
 import os
 import re
 import socket
@@ -11,9 +10,10 @@ from typing import Any
 import anyio
 
 from ditto_trio._support.kept import uninterrupted
+from ditto_trio._support.processes import inherited_channel
+from ditto_trio._support.wakeup import Wakeup
+from ditto_trio._support.wire_text import is_id, load
 from ditto_trio.contracts import ConfigError, ContractError
-
-from ._wire import is_id, load
 
 PROTOCOL = "ditto:invoke:1"
 LINE_LIMIT = 16 * 2**20
@@ -28,18 +28,6 @@ Hear = Callable[[str, str, dict[str, Any] | ContractError], None]
 """Takes a packet's kind, its id, and the packet or the reason why it cannot be read."""
 
 
-@functools.cache
-def inherited_descriptor() -> int:
-    try:
-        # Taken out, as Node does: a Node program that a handler starts would use the number, and crash.
-        return int(os.environ.pop("NODE_CHANNEL_FD"))
-    except (KeyError, ValueError):
-        raise ConfigError(
-            "This process has inherited no IPC channel: NODE_CHANNEL_FD is not set. "
-            "Start it with open_worker_process, or from Node with an 'ipc' stdio slot."
-        ) from None
-
-
 def packet(kind: str, id: str, **fields: Any) -> dict[str, Any]:
     return {"protocol": PROTOCOL, "kind": kind, "id": id, **fields}
 
@@ -47,7 +35,7 @@ def packet(kind: str, id: str, **fields: Any) -> dict[str, Any]:
 @asynccontextmanager
 async def open_channel(given: socket.socket | None) -> "AsyncIterator[Channel]":
     """Use `given` or the inherited channel, which stays open afterwards. Leaving sends what is unsent."""
-    descriptor = inherited_descriptor() if given is None else given.fileno()
+    descriptor = inherited_channel() if given is None else given.fileno()
     try:
         os.set_inheritable(descriptor, False)  # or a grandchild would hide this process's end from the peer
         own = socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM)
@@ -57,7 +45,7 @@ async def open_channel(given: socket.socket | None) -> "AsyncIterator[Channel]":
         own.setblocking(False)
         channel = Channel(own)
         async with anyio.create_task_group() as group:
-            group.start_soon(uninterrupted(channel._write_backlog))
+            group.start_soon(uninterrupted(channel.write_backlog))
             yield channel
             with anyio.move_on_after(_FLUSH_TIMEOUT):
                 await channel.room(0)
@@ -69,8 +57,8 @@ class Channel:
         self.open = True
         self._socket = sock
         self._unsent = bytearray()
-        self._backlogged = anyio.Event()
-        self._progress: anyio.Event | None = None
+        self._backlogged = Wakeup()
+        self._progress = Wakeup()
 
     def send(self, text: bytes) -> None:
         """Send a whole line, without waiting. Whoever can wait, awaits `room` first."""
@@ -81,11 +69,10 @@ class Channel:
             if was_idle:
                 self._write()
                 if self._unsent:
-                    self._backlogged.set()
+                    self._backlogged.notify()
 
     async def room(self, backlog: int = _BACKLOG) -> None:
         while len(self._unsent) > backlog:
-            self._progress = self._progress or anyio.Event()
             await self._progress.wait()
 
     async def read(self, limit: float, hear: Hear) -> None:
@@ -121,24 +108,19 @@ class Channel:
         except OSError:
             self._lose_peer()
 
-    async def _write_backlog(self) -> None:
+    async def write_backlog(self) -> None:
+        """Send, for as long as the channel is open, what did not fit the socket at once."""
         while True:
-            await self._backlogged.wait()
             while self._unsent:
                 await anyio.wait_writable(self._socket)
                 self._write()
-                self._tell_progress()
-            self._backlogged = anyio.Event()
+                self._progress.notify()
+            await self._backlogged.wait()
 
     def _lose_peer(self) -> None:
         self.open = False
         self._unsent.clear()
-        self._tell_progress()
-
-    def _tell_progress(self) -> None:
-        if self._progress is not None:
-            self._progress.set()
-            self._progress = None
+        self._progress.notify()
 
 
 def _deliver(line: bytearray, limit: float, hear: Hear) -> None:

@@ -1,14 +1,12 @@
 """Checks of the options that the transports share."""
 
+from ditto_trio._support.rules import DELAY, SECONDS
 from ditto_trio.contracts import ConfigError
 
 BODY_LIMIT = 2**20
 
-
-def check_bytes(name: str, value: float, *, least: int = 1) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= least:
-        raise ConfigError(f"{name} must be a number of bytes, {least} or more, not {value!r}.")
-    return value
+BYTES = DELAY._replace(expects="a number of bytes, 0 or more")
+SOME_BYTES = SECONDS._replace(expects="a number of bytes, 1 or more")
 
 
 def check_token(token: str) -> str:

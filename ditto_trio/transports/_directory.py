@@ -1,29 +1,21 @@
 """The list of a server's workers: writing it, and registering what it names."""
 
 import dataclasses
+import functools
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 from ditto_trio.contracts import ContractError, GraphError, JsonValue, NodeType, TransportError
-from ditto_trio.runtime import Runtime, Transport, WorkerAddress, WorkerHandle, WorkerInfo
+from ditto_trio.runtime import Runtime, Transport, WorkerAddress, WorkerHandle
 
 from ._wire import read_address, write_address
 
 _BUILT_IN = ("CONTEXT", "INFER", "INTERACTION", "MEMORY", "RETRIEVAL")
 
 
-def local_workers(runtime: Runtime) -> list[WorkerInfo]:
-    here = runtime._registry.host_id, runtime._registry.process_id
-    return [each for each in runtime.workers() if (each.address.host_id, each.address.process_id) == here]
-
-
-def write_directory(runtime: Runtime) -> dict[str, Any]:
-    return {
-        "workers": [
-            {"address": write_address(worker.address), "capabilities": list(worker.capabilities)}
-            for worker in local_workers(runtime)
-        ]
-    }
+def write_directory(workers: Iterable[tuple[WorkerAddress, Iterable[str]]]) -> dict[str, Any]:
+    return {"workers": [{"address": write_address(at), "capabilities": list(nodes)} for at, nodes in workers]}
 
 
 def register_directory(
@@ -37,14 +29,17 @@ def register_directory(
     typed = {node.name: node for node in nodes if isinstance(node, NodeType)}
     try:
         workers = [
-            (read_address(each["address"]), [typed.get(name) or _node(name) for name in each["capabilities"]])
+            (
+                read_address(each["address"]),
+                [typed.get(name) or built_in_node(name) for name in each["capabilities"]],
+            )
             for each in directory["workers"]
         ]
     except (ContractError, GraphError, KeyError, TypeError):
         message = f"The peer of transport {transport.id!r} sent something that is not a list of workers."
         raise TransportError(message, code="INVALID_RESPONSE", status="not_sent") from None
 
-    runtime._registry.install(transport)
+    runtime.add_transport(transport)
     taken = {worker.address.worker_id for worker in runtime.workers()}
     handles: list[WorkerHandle] = []
     try:
@@ -63,7 +58,8 @@ def register_directory(
     return handles
 
 
-def _node(name: str) -> NodeType[Any, Any]:
+@functools.lru_cache(maxsize=1024)
+def built_in_node(name: str) -> NodeType[Any, Any]:
     """Give the built-in node of this name, so that its results arrive typed, or else an untyped one."""
     untyped: NodeType[Any, Any] = NodeType(name)
     kind = name.partition(".")[0]

@@ -1,8 +1,8 @@
 """The caller's end of HTTP."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 from urllib.parse import urljoin, urlsplit
 
 import anyio
@@ -11,12 +11,14 @@ from anyio.abc import TaskGroup
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.http import HttpClient, HttpError, HttpResponse
 from ditto_trio._support.kept import uninterrupted
-from ditto_trio.contracts import ConfigError, ContractError, JsonObject, JsonValue, NodeType, TransportError
+from ditto_trio._support.wire_text import dump, load
+from ditto_trio.contracts import ConfigError, ContractError, JsonObject, JsonValue, TransportError
 
-from ._caller import Pending, RemoteTransport, TransportOptions
-from ._checks import BODY_LIMIT, check_bytes, check_token
+from ._call import Pending, RemoteCall
+from ._caller import RemoteTransport, TransportOptions
+from ._checks import BODY_LIMIT, SOME_BYTES, check_token
 from ._replies import BUSY, Reply, invalid_reply, read_reply
-from ._wire import REPORT_WINDOW, dump, load
+from ._wire import REPORT_WINDOW
 
 if TYPE_CHECKING:
     import ssl
@@ -53,23 +55,25 @@ async def create_http_transport(
         try:
             yield transport
         finally:
-            transport._break("CHANNEL_CLOSED", "its transport is closed")  # hanging up stops the calls
+            # Hanging up stops the calls.
+            transport.mark_disconnected("CHANNEL_CLOSED", "its transport is closed")
 
 
 class _Exchange:
     """The tasks of one call. A cancellation must not reach them, as an interrupted read cannot go on."""
 
-    def __init__(self, group: TaskGroup) -> None:
+    def __init__(self, call: Pending, group: TaskGroup) -> None:
+        self.call = call
         self.scopes: list[anyio.CancelScope] = []
         self.has_connection = False
         self._group = group
 
-    def start(self, async_fn: Callable[[Pending], Awaitable[None]], call: Pending) -> None:
+    def start(self, async_fn: Callable[[Pending], Awaitable[None]]) -> None:
         scope = anyio.CancelScope(shield=True)
 
         async def shielded() -> None:
             with scope:
-                await async_fn(call)
+                await async_fn(self.call)
 
         self.scopes.append(scope)
         self._group.start_soon(uninterrupted(shielded), name=async_fn.__qualname__)
@@ -88,7 +92,7 @@ class HttpTransport(RemoteTransport):
     ) -> None:
         super().__init__(id, **options)
         self._url = _endpoint(url)
-        self._limit = int(min(check_bytes("max_body_bytes", limit), 2**62))
+        self._limit = int(min(SOME_BYTES.check("max_body_bytes", limit), 2**62))
         self._headers = {
             "authorization": f"Bearer {check_token(token)}",
             "content-type": "application/json",
@@ -96,27 +100,26 @@ class HttpTransport(RemoteTransport):
         }
         self._calls, self._errands = calls, errands
         self._connections = anyio.Semaphore(_CONNECTIONS, fast_acquire=True)
-        self._exchanges: dict[Pending, _Exchange] = {}
         self._going_away = False
 
-    def _dump(self, envelope: JsonObject) -> bytes:
+    def dump_request(self, envelope: JsonObject) -> bytes:
         return dump(envelope, self._limit)
 
     async def _converse(self, call: Pending) -> None:
         async with anyio.create_task_group() as group:
-            exchange = self._exchanges[call] = _Exchange(group)
+            exchange = call.state = _Exchange(call, group)
             try:
                 await super()._converse(call)
             finally:
-                del self._exchanges[call]
+                call.state = None
                 for scope in exchange.scopes:
                     scope.cancel()
                 if exchange.has_connection:
                     self._connections.release()
 
-    async def _room(self, call: Pending) -> None:
+    async def wait_for_room(self, call: RemoteCall) -> None:
         await self._connections.acquire()
-        self._exchanges[call].has_connection = True
+        call.state.has_connection = True
         # A request that meets the server's exit would have an unknown outcome. A health check risks nothing.
         if self._going_away and self._broken is None:
             with suppress(HttpError):
@@ -124,20 +127,22 @@ class HttpTransport(RemoteTransport):
                     await response.read(self._limit)
                     self._going_away = response.status != 200
             if self._going_away:
-                call.end(Reply("refused", BUSY, "the server is draining or gone"))
+                call.refuse(BUSY, "the server is draining or gone")
 
-    def _send(self, call: Pending) -> None:
-        self._exchanges[call].start(self._post, call)
+    def send_request(self, call: RemoteCall) -> None:
+        call.state.start(self._post)
 
-    def _cancel(self, call: Pending) -> None:
-        self._exchanges[call].start(self._post_cancel, call)
+    def send_cancel(self, call: RemoteCall) -> None:
+        call.state.start(self._post_cancel)
 
-    def _grant(self, call: Pending) -> None:
-        call.wake()  # the connection's own flow control does the rest
+    def send_more(self, call: RemoteCall) -> None:
+        call.state.call.changed.notify()  # the connection's own flow control does the rest
 
     async def _post(self, call: Pending) -> None:
         try:
-            async with self._calls.stream("POST", self._url, headers=self._headers, content=call.text) as got:
+            async with self._calls.stream(
+                "POST", self._url, headers=self._headers, content=call.request
+            ) as got:
                 reply = await self._read(call, got)
         except HttpError as error:
             code = "INVALID_RESPONSE" if error.kind == "too_large" else "COMMUNICATION_ERROR"
@@ -181,7 +186,7 @@ class HttpTransport(RemoteTransport):
                     reply = read_reply(call.id, message)
                     break
                 while len(call.reports) >= REPORT_WINDOW and not call.stopping:
-                    await call.changed()
+                    await call.changed.wait()
                 call.hear(message)
         return reply or invalid_reply("it ends before the result")
 
@@ -190,7 +195,7 @@ class HttpTransport(RemoteTransport):
             async with self._errand("POST", "cancel", dump_json({"id": call.id})) as response:
                 await response.read(self._limit)
 
-    async def _directory(self, nodes: list[NodeType[Any, Any] | str]) -> JsonValue:
+    async def list_workers(self, nodes: Sequence[str]) -> JsonValue:
         code, why = "TIMEOUT", "the server did not answer in time"
         try:
             with anyio.move_on_after(self._timeout):

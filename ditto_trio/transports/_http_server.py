@@ -11,21 +11,21 @@ from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.wire_text import is_id, load
 from ditto_trio.contracts import ContractError, JsonValue
 from ditto_trio.runtime import Runtime
 
 from ._artifacts import INLINE_LIMIT
-from ._checks import BODY_LIMIT, check_bytes, check_token
-from ._directory import write_directory
+from ._checks import BODY_LIMIT, check_token
 from ._receiver import Answer, Receiver
 from ._replies import TOO_LARGE
-from ._wire import Request, is_id, load, read_envelope
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _METHODS = {"/ditto/invoke": "POST", "/ditto/cancel": "POST", "/ditto/workers": "GET", "/ditto/health": "GET"}
+_JSON, _LINES = b"application/json", b"application/x-ndjson"
 _SKIP_TIMEOUT = 2.0  # seconds for which the body of a rejected request may go on arriving
 
 
@@ -41,8 +41,9 @@ def create_worker_http_handler(
     Every route but `/ditto/health` needs `token`. `max_body_bytes` bounds each request, report and reply. If
     the runtime has an artifact store, results over `inline_limit_bytes` go through it.
     """
-    limit = check_bytes("max_body_bytes", max_body_bytes)
-    receiver = Receiver(runtime, limit=limit, inline_limit_bytes=inline_limit_bytes, paced=False)
+    receiver = Receiver(
+        runtime, max_body_bytes=max_body_bytes, inline_limit_bytes=inline_limit_bytes, paced=False
+    )
     return _Handler(runtime, receiver, _digest(f"Bearer {check_token(token)}".encode()))
 
 
@@ -76,7 +77,7 @@ class _Handler:
         if _METHODS.get(path) != scope["method"] or scope.get("query_string"):
             raise _Rejection(404, "Not found", unread=True)
         if path == "/ditto/health":
-            ready = self._runtime._engine.opened and not self._runtime._engine.draining
+            ready = self._runtime.state == "open"
             return await _respond(send, 200 if ready else 503, {"status": "ok" if ready else "draining"})
 
         headers = dict(scope["headers"])
@@ -85,19 +86,16 @@ class _Handler:
         if headers.get(b"x-ditto-protocol") != b"1":
             raise _Rejection(400, "Unsupported protocol", unread=True)
         if path == "/ditto/workers":
-            return await _respond(send, 200, write_directory(self._runtime))
+            return await _respond(send, 200, self._receiver.list_workers())
 
         body = await self._read_body(receive)
-        if path == "/ditto/cancel":
-            if type(body) is not dict or not is_id(body.get("id")):
-                raise _Rejection(400, "Invalid request")
+        cancel = path == "/ditto/cancel"
+        if type(body) is not dict or not is_id(body.get("id")):
+            raise _Rejection(400, "Invalid request" if cancel else "Invalid invocation")
+        if cancel:
             self._receiver.cancel(body["id"])
             return await _respond(send, 202, {})
-        try:
-            request = read_envelope(body)
-        except ContractError:
-            raise _Rejection(400, "Invalid invocation") from None
-        await self._invoke(request, receive, send)
+        await self._invoke(body, receive, send)
 
     async def _read_body(self, receive: Receive) -> JsonValue:
         body, more = bytearray(), True
@@ -107,28 +105,28 @@ class _Handler:
                 raise _Rejection(400, "Invalid request")
             body += message.get("body", b"")
             more = message.get("more_body", False)
-            if len(body) > self._receiver.limit:
+            if len(body) > self._receiver.max_body_bytes:
                 raise _Rejection(413, "Request too large", unread=more)
         try:
             return load(body)
         except ContractError:
             raise _Rejection(400, "Invalid JSON") from None
 
-    async def _invoke(self, request: Request, receive: Receive, send: Send) -> None:
+    async def _invoke(self, envelope: dict[str, Any], receive: Receive, send: Send) -> None:
         async def watch_caller() -> None:
             while (await receive())["type"] != "http.disconnect":
                 await anyio.lowlevel.checkpoint()
             response.unheard = True
-            if request.stoppable and answer is None:
-                self._receiver.cancel(request.invocation.id)
+            if answer is None:
+                self._receiver.lose_caller(envelope["id"])
 
         answer = None
         async with anyio.create_task_group() as group:
             response = _Response(send, group)
             group.start_soon(watch_caller)
-            answer = await self._receiver.answer(request, response.report)
+            answer = await self._receiver.answer(envelope, response.report)
             if response.unheard:
-                await self._receiver.discard(answer.message)
+                await self._receiver.discard(answer)
             await response.finish(answer)
             group.cancel_scope.cancel()
 
@@ -154,6 +152,10 @@ class _Response:
             await self._outbox.send(answer.text)
             self._outbox.close()
             await self._written.wait()
+        elif answer.node is None:
+            await _respond(self._send, 400, {"error": "Invalid invocation"})
+        elif "droppedReports" in answer.message:  # a bare result has no room for the count
+            await _respond_with(self._send, 200, answer.text + b"\n", _LINES)
         elif "result" in answer.message:
             await _respond_with(self._send, 200, answer.text[len(b'{"result":') : -1])
         else:
@@ -163,7 +165,7 @@ class _Response:
         self, outbox: MemoryObjectSendStream[bytes], lines: MemoryObjectReceiveStream[bytes]
     ) -> None:
         with outbox, lines:
-            await _quietly(self._send, _start(200, b"application/x-ndjson"))
+            await _quietly(self._send, _start(200, _LINES))
             async for line in lines:
                 await _quietly(
                     self._send, {"type": "http.response.body", "body": line + b"\n", "more_body": True}
@@ -197,8 +199,10 @@ async def _respond(send: Send, status: int, body: JsonValue) -> None:
     await _respond_with(send, status, dump_json(body))
 
 
-async def _respond_with(send: Send, status: int, text: bytes, *, more: bool = False) -> None:
-    await _quietly(send, _start(status, b"application/json", (b"content-length", b"%d" % len(text))))
+async def _respond_with(
+    send: Send, status: int, text: bytes, kind: bytes = _JSON, *, more: bool = False
+) -> None:
+    await _quietly(send, _start(status, kind, (b"content-length", b"%d" % len(text))))
     await _quietly(send, {"type": "http.response.body", "body": text, "more_body": more})
 
 

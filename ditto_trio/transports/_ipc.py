@@ -2,7 +2,7 @@
 
 import socket
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Unpack
 
@@ -11,17 +11,17 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.kept import kept, uninterrupted
-from ditto_trio.contracts import ContractError, JsonObject, JsonValue, NodeType, TransportError
+from ditto_trio._support.wire_text import dump
+from ditto_trio.contracts import ContractError, JsonObject, JsonValue, TransportError
 from ditto_trio.runtime import Runtime
 
 from ._artifacts import INLINE_LIMIT
-from ._caller import Pending, RemoteTransport, TransportOptions
+from ._call import RemoteCall
+from ._caller import RemoteTransport, TransportOptions
 from ._channel import LINE_LIMIT, Channel, open_channel, packet
-from ._checks import check_bytes
-from ._directory import write_directory
-from ._receiver import Receiver, check_open
-from ._replies import invalid_reply, write_failure
-from ._wire import Request, dump, read_envelope
+from ._checks import SOME_BYTES
+from ._receiver import Receiver
+from ._replies import invalid_reply
 
 _STARTUP = 60.0  # seconds that a child may take to list its workers, as it may still be importing
 
@@ -37,18 +37,7 @@ def create_ipc_transport(
 
     By default it uses the channel that this process inherited. `max_body_bytes` bounds each packet.
     """
-    return kept(_open_transport(IpcTransport(id, max_body_bytes, **options), channel))
-
-
-@asynccontextmanager
-async def _open_transport(
-    transport: "IpcTransport", sock: socket.socket | None
-) -> "AsyncIterator[IpcTransport]":
-    async with open_channel(sock) as transport._channel, anyio.create_task_group() as group:
-        group.start_soon(uninterrupted(transport._listen))
-        yield transport
-        transport._close()
-        group.cancel_scope.cancel()
+    return kept(IpcTransport(id, max_body_bytes, **options).open(channel))
 
 
 class IpcTransport(RemoteTransport):
@@ -56,13 +45,21 @@ class IpcTransport(RemoteTransport):
 
     def __init__(self, id: str, limit: float, **options: Unpack[TransportOptions]) -> None:
         super().__init__(id, **options)
-        self._limit = check_bytes("max_body_bytes", limit)
+        self._limit = SOME_BYTES.check("max_body_bytes", limit)
         self._listed: JsonValue = None
         self._listing: anyio.Event | None = None
 
+    @asynccontextmanager
+    async def open(self, sock: socket.socket | None) -> AsyncIterator[RemoteTransport]:
+        async with open_channel(sock) as self._channel, anyio.create_task_group() as group:
+            group.start_soon(uninterrupted(self._listen))
+            yield self
+            self.close()
+            group.cancel_scope.cancel()
+
     async def _listen(self) -> None:
         await self._channel.read(self._limit, self._hear)
-        self._break("WORKER_EXITED", "the worker's process has ended or closed its channel")
+        self.mark_disconnected("WORKER_EXITED", "the worker's process has ended or closed its channel")
         if self._listing is not None:
             self._listing.set()
 
@@ -71,29 +68,29 @@ class IpcTransport(RemoteTransport):
             if isinstance(data, ContractError):
                 call.end(invalid_reply(str(data)))
             else:
-                call.hear(data)
+                call.hear(_with_value(data, "result"))
         elif kind == "report":  # nobody waits for this call any more, and its handler must not wait for us
             self._channel.send(dump_json(packet("more", id)))
         elif kind == "workers" and self._listing is not None:
             self._listed = data
             self._listing.set()
 
-    def _dump(self, envelope: JsonObject) -> bytes:
+    def dump_request(self, envelope: JsonObject) -> bytes:
         return dump(packet("request", envelope["id"], envelope=envelope), self._limit)
 
-    async def _room(self, call: Pending) -> None:
+    async def wait_for_room(self, call: RemoteCall) -> None:
         await self._channel.room()
 
-    def _send(self, call: Pending) -> None:
-        self._channel.send(call.text)
+    def send_request(self, call: RemoteCall) -> None:
+        self._channel.send(call.request)
 
-    def _cancel(self, call: Pending) -> None:
+    def send_cancel(self, call: RemoteCall) -> None:
         self._channel.send(dump_json(packet("cancel", call.id)))
 
-    def _grant(self, call: Pending) -> None:
+    def send_more(self, call: RemoteCall) -> None:
         self._channel.send(dump_json(packet("more", call.id)))
 
-    async def _directory(self, nodes: list[NodeType[Any, Any] | str]) -> JsonValue:
+    async def list_workers(self, nodes: Sequence[str]) -> JsonValue:
         if self._listing is None or self._listing.is_set():
             self._listing = anyio.Event()
             self._channel.send(dump_json(packet("list", str(uuid.uuid4()))))
@@ -121,9 +118,8 @@ async def serve_worker_ipc(
     Returns once the runtime has closed and its last reply is sent, or the peer has gone. Cancelling it, or
     losing the peer, cancels the calls in flight and waits for them.
     """
-    check_open(runtime)
-    limit = check_bytes("max_body_bytes", max_body_bytes)
-    receiver = Receiver(runtime, limit=limit, inline_limit_bytes=inline_limit_bytes, paced=True)
+    receiver = Receiver(runtime, max_body_bytes=max_body_bytes, inline_limit_bytes=inline_limit_bytes)
+    receiver.check_open()
     async with kept(_open_server(runtime, receiver, channel)) as ended:
         task_status.started()
         await ended.wait()
@@ -136,15 +132,15 @@ async def _open_server(
     ended = anyio.Event()
 
     async def listen(server: _Server) -> None:
-        await channel.read(receiver.limit, server.hear)
+        await channel.read(receiver.max_body_bytes, server.hear)
         ended.set()
 
     async def watch_runtime() -> None:
-        await runtime._engine.wait_closed()
+        await runtime.wait_closed()
         ended.set()
 
     async with open_channel(sock) as channel, anyio.create_task_group() as group:
-        group.start_soon(uninterrupted(listen), _Server(runtime, receiver, channel, group))
+        group.start_soon(uninterrupted(listen), _Server(receiver, channel, group))
         group.start_soon(watch_runtime)
         yield ended
         await receiver.close()
@@ -152,38 +148,41 @@ async def _open_server(
 
 
 class _Server:
-    def __init__(self, runtime: Runtime, receiver: Receiver, channel: Channel, group: TaskGroup) -> None:
-        self._runtime, self._receiver, self._channel, self._group = runtime, receiver, channel, group
+    def __init__(self, receiver: Receiver, channel: Channel, group: TaskGroup) -> None:
+        self._receiver, self._channel, self._group = receiver, channel, group
 
     def hear(self, kind: str, id: str, data: dict[str, Any] | ContractError) -> None:
         if kind == "cancel":
             self._receiver.cancel(id)
         elif kind == "more":
-            self._receiver.grant(id)
+            self._receiver.more(id)
         elif kind == "list":
-            self._channel.send(dump_json(packet("workers", id, **write_directory(self._runtime))))
+            self._channel.send(dump_json(packet("workers", id, **self._receiver.list_workers())))
         elif kind == "request":
-            try:
-                request = read_envelope(None if isinstance(data, ContractError) else data.get("envelope"))
-            except ContractError:
-                request = None
-            if request is not None and request.invocation.id == id:
-                self._group.start_soon(
-                    uninterrupted(self._answer), request, name=request.invocation.node.name
-                )
-            else:
-                refusal = write_failure("refused", "INVALID_REQUEST")
-                self._channel.send(dump_json(packet("response", id, **refusal)))
+            envelope = (
+                None if isinstance(data, ContractError) else _with_value(data, "envelope").get("envelope")
+            )
+            if type(envelope) is not dict or envelope.get("id") != id:
+                envelope = None
+            self._group.start_soon(uninterrupted(self._answer), id, envelope, name=id)
 
-    async def _answer(self, request: Request) -> None:
+    async def _answer(self, id: str, envelope: JsonValue) -> None:
         def frame(message: dict[str, Any]) -> JsonObject:
-            return packet("report" if "report" in message else "response", request.invocation.id, **message)
+            return packet("report" if "report" in message else "response", id, **message)
 
-        answer = await self._receiver.answer(request, self._send_report, frame)
+        answer = await self._receiver.answer(envelope, self._send_report, frame)
         self._channel.send(answer.text)
         if not self._channel.open:
-            await self._receiver.discard(answer.message)
+            await self._receiver.discard(answer)
 
     async def _send_report(self, text: bytes) -> None:
         await self._channel.room()
         self._channel.send(text)
+
+
+def _with_value(data: dict[str, Any], key: str) -> dict[str, Any]:
+    """Put null in the inline payload under `key` if it has no value: Node leaves `undefined` out."""
+    payload = data[key].get("payload") if type(data.get(key)) is dict else None
+    if type(payload) is dict and payload.get("kind") == "inline":
+        payload.setdefault("value", None)
+    return data

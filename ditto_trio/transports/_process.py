@@ -21,10 +21,11 @@ from ditto_trio._support.rules import DELAY
 from ditto_trio.contracts import ConfigError, NodeType, TransportError
 from ditto_trio.runtime import Runtime, WorkerHandle
 
-from ._caller import TransportOptions
+from ._caller import RemoteTransport, TransportOptions
 from ._ipc import create_ipc_transport
 
 _EXIT_TIMEOUT = 5.0  # seconds after the drain for the child to clean up and exit, before it is killed
+_GUARD_TIMEOUT = 1.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,7 +59,7 @@ async def open_worker_process(
     _refuse_while_importing(target.partition(":")[0])
     id = f"process-{uuid.uuid4().hex[:8]}"
     command = [sys.executable, "-m", "ditto_trio.cli", "serve", target, "--ipc"]
-    command += [f"--host-id={runtime._registry.host_id}", f"--process-id={id}"]
+    command += [f"--host-id={runtime.host_id}", f"--process-id={id}"]
     command += [f"--backend={sniffio.current_async_library()}"]
     command += [f"--drain-timeout={DELAY.check('drain_timeout', drain_timeout)}", *args]
 
@@ -67,6 +68,7 @@ async def open_worker_process(
         # The transport outlives the process, to hear the replies of its drain.
         async with (
             create_ipc_transport(id=id, channel=ours, **options) as transport,
+            kept(_until_hung_up(transport)),
             _child(command, os.environ if env is None else env, theirs) as child,
         ):
             try:
@@ -74,7 +76,7 @@ async def open_worker_process(
             except TransportError as error:
                 message = f"The worker process for {target!r} did not start. Its error output says why."
                 raise TransportError(message, code=error.code, status="not_sent") from error
-            cancelled = False
+            remove_transport, cancelled = runtime.add_transport(transport), False
             try:
                 yield WorkerProcess(pid=child.pid, workers=handles)
             except BaseException as error:
@@ -83,9 +85,18 @@ async def open_worker_process(
             finally:
                 for handle in handles:
                     handle.unregister()
-                runtime._registry.uninstall(transport)
+                remove_transport()
                 if not cancelled:
                     await _stop(child, signal.SIGTERM, drain_timeout + _EXIT_TIMEOUT)
+
+
+@asynccontextmanager
+async def _until_hung_up(transport: RemoteTransport) -> AsyncIterator[None]:
+    # The guards of the child's commands hold its channel open until they have killed those commands.
+    yield
+    with anyio.move_on_after(_GUARD_TIMEOUT):
+        while transport.available:  # noqa: ASYNC110 (a few milliseconds, and only after a crash)
+            await anyio.sleep(0.002)
 
 
 def _refuse_while_importing(module: str) -> None:

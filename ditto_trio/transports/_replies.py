@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ditto_trio.contracts import DittoError, JsonObject, JsonValue, NoWorkerAvailableError, TransportError
@@ -60,6 +60,7 @@ class Reply:
     error_type: str = ""
     draining: bool = False
     node_result: bool = False
+    dropped_reports: int = 0
 
 
 def write_success(id: str, payload: JsonObject, *, node_result: bool) -> dict[str, Any]:
@@ -89,6 +90,11 @@ def invalid_reply(why: str) -> Reply:
 def read_reply(id: str, data: JsonValue) -> Reply:
     if type(data) is not dict:
         return invalid_reply("it is not an object")
+    reply, dropped = _read_outcome(id, data), data.get("droppedReports")
+    return replace(reply, dropped_reports=dropped) if type(dropped) is int and dropped > 0 else reply
+
+
+def _read_outcome(id: str, data: dict[str, Any]) -> Reply:
     if "error" not in data:
         result = data.get("result")
         if type(result) is dict and result.get("invocationId") == id and is_payload(result.get("payload")):

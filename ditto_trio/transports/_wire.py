@@ -1,20 +1,18 @@
-"""Envelopes and the JSON that carries them. docs/wire.md describes the format. Nothing here does I/O."""
+"""Envelopes. docs/wire.md describes the format. Nothing here does I/O."""
 
-import json
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import anyio
 
-from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.wire_text import is_id
 from ditto_trio.contracts import ContractError, GraphError, JsonObject, JsonValue, NodeType
 from ditto_trio.runtime import Execution, Invocation, WorkerAddress
 
 from ._artifacts import is_payload
 
-MAX_DEPTH = 128
-MAX_ID_LENGTH = 256
+ANYWHERE = "*"  # the host and process in the address of whichever worker gets the request
 REPORT_WINDOW = 64  # reports that a worker may send before the caller asks for more
 
 _ADDRESS = {
@@ -24,47 +22,6 @@ _ADDRESS = {
     "process_id": "processId",
 }
 _EXECUTION = {"graph_id": "graphId", "run_id": "runId", "node_id": "nodeId"}
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(name)
-
-
-_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
-
-
-def load(text: bytes | bytearray) -> JsonValue:
-    """Parse what a peer sent, or raise `ContractError`."""
-    try:
-        value = _DECODER.decode(text.decode())
-    except (ValueError, RecursionError):
-        raise ContractError("it is not JSON") from None
-    if text.count(b"[") + text.count(b"{") > MAX_DEPTH and _is_too_deep(value):
-        raise ContractError(f"it is nested more than {MAX_DEPTH} deep")
-    return value
-
-
-def _is_too_deep(value: JsonValue) -> bool:
-    level = [value] if type(value) in (dict, list) else []
-    for _ in range(MAX_DEPTH):
-        inner = (item for each in level for item in (each.values() if type(each) is dict else each))
-        level = [item for item in inner if type(item) in (dict, list)]
-    return bool(level)
-
-
-def dump(message: JsonObject, limit: float) -> bytes:
-    """Give a message's text, or raise `ContractError` if it is too large to send."""
-    text = dump_json(message)
-    if len(text) > limit:
-        raise ContractError(
-            f"it takes {len(text)} bytes, and the limit is {limit:.0f}. "
-            "Raise the limit at both ends, or give both runtimes an artifact store"
-        )
-    return text
-
-
-def is_id(value: object) -> bool:
-    return type(value) is str and 0 < len(value) <= MAX_ID_LENGTH
 
 
 def write_address(address: WorkerAddress) -> dict[str, str]:

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from ditto_trio.cli import main
-from ditto_trio.cli._serving import _hang_up
 from tests.support.programs import free_port
 
 APP = """
@@ -62,15 +61,6 @@ def test_http_does_not_start_without_a_token(capsys, monkeypatch):
     assert "Set DITTO_TRANSPORT_HTTP_WORKER_TOKEN" in complaint(
         capsys, "served_app:workers --http 127.0.0.1:0"
     )
-
-
-def test_hanging_up_ends_only_the_connections_to_the_served_port():
-    with socket.create_server(("127.0.0.1", 0)) as served, socket.create_server(("127.0.0.1", 0)) as other:
-        callers = [socket.create_connection(each.getsockname(), timeout=60) for each in (served, other)]
-        with callers[0], callers[1], served.accept()[0], other.accept()[0] as spared:
-            _hang_up(served.getsockname()[1])
-            spared.sendall(b"x")
-            assert [each.recv(1) for each in callers] == [b"", b"x"]
 
 
 def test_a_port_in_use_and_an_absent_broker_are_named(capsys):

@@ -4,7 +4,8 @@ python -m tests.soak [RUNS]
 
 Runs fail, are cancelled and are stopped at random, while worker processes are drained, killed and started
 again. Afterwards no task, socket, process or capacity slot may be left, here or in a worker, and the memory
-after the last batch may be no more than a little above that after the first.
+after the last batch may be no more than a little above that after the first. After each batch come bursts of
+short-lived callers, whose descriptors the workers must let go of.
 """
 
 import collections
@@ -22,12 +23,13 @@ import anyio
 
 from ditto_trio import DittoError, Graph, RunRecord, Runtime, StopSignal, define_worker
 from tests.support.nats import NatsServer
-from tests.support.placements import Server
+from tests.support.placements import Server, until
 from tests.support.programs import free_port
 
 from .worker import CAPACITY, NODES, census, work
 
 CALLERS, BATCHES = 24, 10
+BURSTS, BURST_CALLERS, BURST_CALLS = 3, 8, 8
 GROWTH = 1.10  # of Python's allocated blocks, from the first batch to the last
 PLACES = {"direct": 10, "ipc": 5, "nats": 4, "http": 1}  # with the share of the steps that each gets
 
@@ -85,17 +87,18 @@ class Place:
         self.restart, self.ended = anyio.Event(), anyio.Event()
         backend = f"--backend={rng.choice(['trio', 'asyncio'])}"
         async with AsyncExitStack() as stack:
-            server = Server(self.kind, backend, port=self.port, **self.options)
+            server = self.server = Server(self.kind, backend, port=self.port, **self.options)
             await anyio.to_thread.run_sync(stack.enter_context, server)
             transport = await stack.enter_async_context(server.transport(self.kind))
             (self.handle,) = await transport.register_workers(self.runtime, NODES[self.kind])
+            remove_transport = self.runtime.add_transport(transport)
             task_status.started()
             await self.restart.wait()
             drains = rng.random() < 0.7
             server.terminate() if drains else server.process.kill()
             assert (await server.exit_status() == 0) == drains
             await self.handle.close()
-        self.runtime._registry.uninstall(transport)
+        remove_transport()
         self.ended.set()
 
     async def check_is_idle(self):
@@ -106,6 +109,33 @@ class Place:
             for _ in range(CAPACITY):
                 group.start_soon(partial(ask, CAPACITY))  # each returns only once all have begun
         assert await ask(1) == {"working": 0, "calls": 1}
+
+    async def check_descriptors(self):
+        """Let callers come, call and go, some in the middle of their calls, and count what the worker keeps."""
+
+        async def call(runtime, patience):
+            with suppress(DittoError), anyio.move_on_after(patience):
+                await runtime.invoke(f"{self.kind.upper()}.WORK", {"sleep": 0.05, "fail": False})
+
+        async def come_and_go(number):
+            async with (
+                self.server.transport("brief", remote_cancel=bool(number % 2)) as transport,
+                Runtime() as runtime,
+                anyio.create_task_group() as group,
+            ):
+                await transport.register_workers(runtime, NODES[self.kind])
+                for each in range(BURST_CALLS):
+                    group.start_soon(call, runtime, 0.03 if each % 2 else None)
+
+        before = descriptors(self.server.process.pid)
+        for _ in range(BURSTS):
+            async with anyio.create_task_group() as callers:
+                for number in range(BURST_CALLERS):
+                    callers.start_soon(come_and_go, number)
+        await anyio.sleep(0.2)  # for the handlers that nobody cancelled
+        with anyio.move_on_after(5):
+            await until(lambda: descriptors(self.server.process.pid) <= before)
+        assert descriptors(self.server.process.pid) <= before, (self.kind, before)
 
 
 async def soak(runs, broker):
@@ -136,6 +166,8 @@ async def soak(runs, broker):
                 group.start_soon(replace, places[batch % 3])
             assert not runtime._engine.calls and not any(worker.active for worker in runtime.workers())
             for place in places:
+                if place.kind != "ipc":  # which has one caller for life
+                    await place.check_descriptors()
                 await place.check_is_idle()
             gc.collect()
             blocks.append(sys.getallocatedblocks())
@@ -146,8 +178,8 @@ async def soak(runs, broker):
     return dict(tally), blocks
 
 
-def descriptors():
-    return len(os.listdir("/proc/self/fd"))
+def descriptors(pid="self"):
+    return len(os.listdir(f"/proc/{pid}/fd"))
 
 
 def children():

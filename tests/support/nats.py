@@ -12,11 +12,11 @@ PASSWORD = "hunter2"
 class NatsServer:
     """Use as a context manager. It keeps its port across a restart."""
 
-    def __init__(self):
+    def __init__(self, config=None):
         self.port = free_port()
         self.url = f"nats://ditto:{PASSWORD}@127.0.0.1:{self.port}"
         self._command = [require_program("nats-server"), "-a", "127.0.0.1", "-p", str(self.port)]
-        self._command += ["--user", "ditto", "--pass", PASSWORD]
+        self._command += ["--config", config] if config else ["--user", "ditto", "--pass", PASSWORD]
 
     def __enter__(self):
         self.start()

@@ -118,7 +118,7 @@ async def test_a_cancel_that_overtakes_its_request_keeps_it_from_running(server,
     record = RunRecord()
     async with calling(server) as runtime:
         transport = runtime._registry.transports["far"]
-        send, cancel, held = transport._send, transport._cancel, []
+        send, cancel, held = transport.send_request, transport.send_cancel, []
 
         def cancel_first(call):
             cancel(call)
@@ -130,7 +130,7 @@ async def test_a_cancel_that_overtakes_its_request_keeps_it_from_running(server,
                 assert call.reply is None, "the worker's ignorance of the call was taken for a confirmation"
                 send(call)
 
-        transport._send, transport._cancel = held.append, cancel_first
+        transport.send_request, transport.send_cancel = held.append, cancel_first
         async with anyio.create_task_group() as group:
             group.start_soon(partial(runtime.invoke, "LAB.HOLD", trail.folder, record=record))
             await until(lambda: held)

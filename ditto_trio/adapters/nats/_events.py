@@ -8,9 +8,9 @@ from typing import Any
 import anyio
 
 from ditto_trio._support.kept import kept, uninterrupted
+from ditto_trio._support.wire_text import dump, load
 from ditto_trio.contracts import ContractError, TransportError, from_json, to_json
 from ditto_trio.runtime import Event, EventFabric, EventFailure, LocalEventFabric
-from ditto_trio.transports._wire import dump, load
 
 from ._link import Link, Msg, open_link
 from ._subjects import Subjects
@@ -43,6 +43,7 @@ class _Fabric:
     def __init__(self, link: Link, subjects: Subjects) -> None:
         self._link, self._subjects = link, subjects
         self._local = LocalEventFabric()
+        self._subscriptions: dict[str, set[object]] = {}  # by subject
 
     async def listen(self) -> None:
         while True:
@@ -70,11 +71,14 @@ class _Fabric:
 
     def subscribe(self, type: str, receiver: Callable[[Event], Awaitable[None]]) -> Callable[[], None]:
         remove, subject = self._local.subscribe(type, receiver), self._subjects.event(type)
+        self._subscriptions.setdefault(subject, set()).add(remove)
         self._link.join(subject)
 
         def unsubscribe() -> None:
             remove()
-            if type not in self._local._receivers:
+            self._subscriptions.get(subject, set()).discard(remove)
+            if not self._subscriptions.get(subject):
+                self._subscriptions.pop(subject, None)
                 self._link.leave(subject)
 
         return unsubscribe

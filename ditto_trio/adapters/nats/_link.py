@@ -7,6 +7,7 @@ nats-py needs asyncio, so it has a thread and a loop of its own. Invariants:
    was told that the connection is lost. Subscriptions are made again.
 3. The thread keeps time and sends heartbeats, so both go on while a handler blocks the owner's loop.
 4. No job in the outbox waits for the owner to read, as the owner may be waiting for room in the outbox.
+5. A request has heartbeats from the moment it arrives. It never waits for room: without room it is refused.
 """
 
 import asyncio
@@ -21,9 +22,12 @@ from typing import Any, Literal
 import anyio
 from anyio.abc import TaskStatus
 
+from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.extras import needs_extra
 from ditto_trio._support.threads import thread_safe_access
-from ditto_trio.contracts import ConfigError, TransportError
+from ditto_trio._support.waiting import in_thread
+from ditto_trio._support.wakeup import Wakeup
+from ditto_trio.contracts import ConfigError, NoWorkerAvailableError, TransportError
 
 with needs_extra("nats"):
     import nats.errors
@@ -38,6 +42,10 @@ TICKS_PER_HEARTBEAT = 4
 HEARTBEAT = b"{}"
 
 _BACKLOG = 1024  # messages in either box, past which their source waits
+_REQUEST_BACKLOG = 128 * 2**20  # bytes of requests in the inbox
+_REQUEST_OVERHEAD = 2048  # bytes that each counts for besides its text
+_NO_ROOM = {"error": "Worker invocation failed", "outcome": "refused", "code": NoWorkerAvailableError.code}
+_HEARTBEATS_PER_WRITE = 512
 _TIMEOUT = 5
 
 # We reconnect by ourselves (invariant 2). With a `pending_size` of 1 every command is written at once:
@@ -59,22 +67,24 @@ async def open_link(url: str, options: Mapping[str, Any] | None) -> "AsyncIterat
     if not isinstance(url, str) or not url.strip():
         raise ConfigError("The NATS url must be like nats://127.0.0.1:4222, or several joined by commas.")
     link = Link([each.strip() for each in url.split(",")], {**_DEFAULT_OPTIONS, **(options or {})})
-    async with anyio.create_task_group() as group:
-        group.start_soon(link._host_thread)
-        try:
-            while await link.receive() != "connected":
-                if link._failure is not None:
-                    message = f"Cannot connect to NATS at {link.where}: {link._failure}."
-                    raise TransportError(message, status="not_sent")
-            yield link
-        finally:
-            link.connected = False
-            link._stop()
+    async with link.connection():
+        yield link
 
 
 def is_bounce(message: Msg) -> bool:
     """Say whether this is the server's word that nobody listens where a message was sent."""
     return bool(message.headers and message.headers.get("Status") == "503")
+
+
+class _Tally:
+    """What has gone into the inbox so far, or come out of it."""
+
+    request_bytes = 0
+    others = 0
+
+    def add(self, request_size: int) -> None:
+        self.request_bytes += request_size
+        self.others += not request_size
 
 
 class Link:
@@ -83,13 +93,16 @@ class Link:
         self.where = re.sub(r"(^|://)((?!://).)*@", r"\1", ", ".join(servers))
         self.bounces = ""  # a heartbeat that nobody hears bounces to this subject, plus its own last token
         self.max_payload = 0
+        prefix = options.get("inbox_prefix", "_INBOX")
+        self.inbox_prefix: str = prefix.decode() if isinstance(prefix, bytes) else prefix
         self.connected = False  # as of the news that the owner has had
         self._servers, self._options = servers, options
         self._failure: str | None = None
         self._call_owner, _ = thread_safe_access()
-        self._inbox: deque[News] = deque()
+        self._inbox: deque[tuple[News, int]] = deque()  # with the size of a request, or 0
+        self._put, self._taken = _Tally(), _Tally()  # one for each thread to write
         self._received = 0
-        self._readable: anyio.Event | None = None
+        self._readable = Wakeup()
         self._outbox: deque[Callable[[], Awaitable[object]]] = deque()
         self._loop = asyncio.new_event_loop()
         # From here on, only the thread touches these.
@@ -104,6 +117,21 @@ class Link:
 
     # For the owner
 
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[None]:
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._host_thread)
+            try:
+                while await self.receive() != "connected":
+                    if self._failure is not None:
+                        message = f"Cannot connect to NATS at {self.where}: {self._failure}."
+                        raise TransportError(message, status="not_sent")
+                yield
+            finally:
+                self.connected = False
+                with suppress(RuntimeError):  # the thread has ended
+                    self._loop.call_soon_threadsafe(self._stopping.set)
+
     async def receive(self) -> Msg | Literal["connected", "disconnected", "tick"]:
         """Give the next piece of news. One task must keep calling this, or `flush` cannot end."""
         while True:
@@ -111,9 +139,9 @@ class Link:
             if self._received % 64 == 0:  # a flood must not keep the loop to itself
                 await anyio.lowlevel.checkpoint()
             while not self._inbox:
-                self._readable = anyio.Event()
                 await self._readable.wait()
-            news = self._inbox.popleft()
+            news, size = self._inbox.popleft()
+            self._taken.add(size)
             if isinstance(news, anyio.Event):
                 news.set()
                 continue
@@ -155,32 +183,28 @@ class Link:
             with suppress(RuntimeError):  # the thread has ended
                 self._loop.call_soon_threadsafe(self._writable.set)
 
-    def _wake(self) -> None:
-        if self._readable is not None:
-            self._readable.set()
-
-    def _stop(self) -> None:
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._stopping.set)
-
     async def _host_thread(self) -> None:
         def run() -> None:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(self._main())
 
         with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(run, limiter=anyio.CapacityLimiter(1))
+            await in_thread(run, anyio.CapacityLimiter(1))
 
     # In the thread
 
-    def _tell(self, news: News) -> None:
-        self._inbox.append(news)
+    def _tell(self, news: News, size: int = 0) -> None:
+        self._put.add(size)
+        self._inbox.append((news, size))
         if len(self._inbox) == 1:
-            self._call_owner(self._wake)
+            self._call_owner(self._readable.notify)
+
+    def _inbox_is_full(self) -> bool:
+        return self._put.others - self._taken.others >= _BACKLOG
 
     async def _main(self) -> None:
         async with anyio.create_task_group() as self._tasks:
-            for job in (self._stay_connected, self._write, self._keep_time):
+            for job in (self._stay_connected, self._write, self._tick, self._beat):
                 self._tasks.start_soon(job)
             await self._stopping.wait()
             if self._client.is_connected:
@@ -248,20 +272,23 @@ class Link:
                     )
                 self._outbox.popleft()
 
-    async def _keep_time(self) -> None:
+    async def _tick(self) -> None:
         while True:
-            for _ in range(TICKS_PER_HEARTBEAT):
-                await anyio.sleep(TICK)
-                if len(self._inbox) < _BACKLOG:
-                    self._tell("tick")
-            if self._unanswered:
-                self._outbox.append(self._beat)
-                self._writable.set()
+            await anyio.sleep(TICK)
+            if not self._held and not self._inbox_is_full():  # or it would overtake heartbeats
+                self._tell("tick")
 
     async def _beat(self) -> None:
-        for subject in list(self._unanswered):
-            with suppress(nats.errors.BadSubjectError):
+        async def beat(subject: str) -> None:
+            with suppress(nats.errors.Error, OSError):
                 await self._publish(subject, HEARTBEAT, f"{self.bounces}.{subject.rpartition('.')[2][:256]}")
+
+        # Past the outbox, and many in one write: a handler that computes makes each write wait for the GIL.
+        while True:
+            await anyio.sleep(TICK * TICKS_PER_HEARTBEAT)
+            subjects = list(self._unanswered)
+            for start in range(0, len(subjects), _HEARTBEATS_PER_WRITE):
+                await asyncio.gather(*map(beat, subjects[start : start + _HEARTBEATS_PER_WRITE]))
 
     async def _publish(self, subject: str, data: bytes, reply: str) -> None:
         if not self._client.is_connected:
@@ -273,19 +300,27 @@ class Link:
         await self._publish(subject, data, "")
 
     async def _subscribe(self, subject: str, queue: str, requests: bool) -> None:
-        async def hear(message: Msg) -> None:
-            if requests and message.reply:
-                self._unanswered.add(message.reply)
-            self._held += 1
-            try:
-                while len(self._inbox) >= _BACKLOG:  # noqa: ASYNC110 (nats-py bounds its own queue)
-                    await asyncio.sleep(0.005)
-            finally:
-                self._held -= 1
-            self._tell(message)
-
         if subject not in self._subscriptions:
+            hear = self._hear_request if requests else self._hear
             self._subscriptions[subject] = await self._client.subscribe(subject, queue, cb=hear)
+
+    async def _hear(self, message: Msg) -> None:
+        self._held += 1
+        try:
+            while self._inbox_is_full():  # noqa: ASYNC110 (nats-py bounds its own queue)
+                await asyncio.sleep(0.005)
+        finally:
+            self._held -= 1
+        self._tell(message)
+
+    async def _hear_request(self, message: Msg) -> None:
+        if not message.reply:  # nobody waits for an answer
+            await self._hear(message)
+        elif self._put.request_bytes - self._taken.request_bytes >= _REQUEST_BACKLOG:
+            await self._publish(message.reply, dump_json(_NO_ROOM), "")
+        else:
+            self._unanswered.add(message.reply)
+            self._tell(message, len(message.data) + _REQUEST_OVERHEAD)
 
     async def _unsubscribe(self, subject: str) -> None:
         if subscription := self._subscriptions.pop(subject, None):

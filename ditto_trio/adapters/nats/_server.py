@@ -12,18 +12,14 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.kept import kept, uninterrupted
+from ditto_trio._support.wire_text import is_id, load
 from ditto_trio.contracts import ContractError, JsonValue
-from ditto_trio.runtime import Runtime, WorkerInfo
-from ditto_trio.transports._artifacts import INLINE_LIMIT
-from ditto_trio.transports._directory import local_workers
-from ditto_trio.transports._receiver import Receiver, check_open
-from ditto_trio.transports._replies import write_failure
-from ditto_trio.transports._wire import Request, is_id, load, read_envelope
+from ditto_trio.runtime import Runtime
+from ditto_trio.transports import Receiver
 
 from ._link import Link, Msg, is_bounce, open_link
-from ._subjects import ANYWHERE, QUEUE, Subjects
+from ._subjects import QUEUE, Subjects
 
 
 async def serve_worker_nats(
@@ -32,7 +28,7 @@ async def serve_worker_nats(
     *,
     prefix: str = "ditto",
     connect_options: Mapping[str, Any] | None = None,
-    inline_limit_bytes: float = INLINE_LIMIT,
+    inline_limit_bytes: float = 65536,
     task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
 ) -> None:
     """Serve `runtime`'s own workers on NATS. The options are those of `create_nats_transport`.
@@ -40,11 +36,11 @@ async def serve_worker_nats(
     Returns once the runtime has closed and its last reply is sent. Cancelling it cancels the calls in flight
     and waits for them.
     """
-    check_open(runtime)
-    receiver = Receiver(runtime, limit=0, inline_limit_bytes=inline_limit_bytes, paced=True)
+    receiver = Receiver(runtime, inline_limit_bytes=inline_limit_bytes)
+    receiver.check_open()
     async with kept(_open(runtime, receiver, Subjects(prefix), url, connect_options)):
         task_status.started()
-        await runtime._engine.wait_closed()
+        await runtime.wait_closed()
 
 
 @asynccontextmanager
@@ -66,14 +62,13 @@ class _Server:
     def __init__(
         self, runtime: Runtime, receiver: Receiver, subjects: Subjects, link: Link, group: TaskGroup
     ) -> None:
-        self._runtime, self._receiver, self._subjects = runtime, receiver, subjects
+        self._receiver, self._subjects = receiver, subjects
         self._link, self._group = link, group
-        self._own = subjects.process(runtime._registry.host_id, runtime._registry.process_id)
+        self._own = subjects.process(runtime.host_id, runtime.process_id)
         self._replica = link.bounces = subjects.new_replica()
         self._groups: set[str] = set()  # the nodes whose groups it is in
         self._waiting_for_room = False
-        self._leaving = False
-        receiver.limit = link.max_payload
+        receiver.max_body_bytes = link.max_payload
         link.join(subjects.cancels)
         link.join(f"{self._replica}.*")
         link.join(self._own, QUEUE, requests=True)
@@ -87,11 +82,10 @@ class _Server:
             elif news == "disconnected":
                 self._receiver.lose_callers()
             else:  # workers come and go, and the application's own calls take room too
-                self._receiver.limit = self._link.max_payload
+                self._receiver.max_body_bytes = self._link.max_payload
                 self._join_groups()
 
     def leave(self) -> None:
-        self._leaving = True
         self._link.leave(self._own)
         for node in list(self._groups):
             self._leave_group(node)
@@ -101,29 +95,27 @@ class _Server:
             return self._receiver.lose_caller(message.subject.rpartition(".")[2])
         try:
             data = load(message.data)
-            if not message.reply or message.subject == self._subjects.cancels:
-                return self._obey(data)
-            self._group.start_soon(uninterrupted(self._answer), message, read_envelope(data))
         except ContractError:
-            if message.reply:
-                self._link.answer(message, dump_json(write_failure("refused", "INVALID_REQUEST")))
+            data = None
+        if not message.reply or message.subject == self._subjects.cancels:
+            self._obey(data)
+        else:
+            self._group.start_soon(uninterrupted(self._answer), message, data)
 
     def _obey(self, order: JsonValue) -> None:
         if type(order) is dict and is_id(order.get("cancel")):
             self._receiver.cancel(order["cancel"])
         elif type(order) is dict and is_id(order.get("more")):
-            self._receiver.grant(order["more"])
+            self._receiver.more(order["more"])
 
-    async def _answer(self, message: Msg, request: Request) -> None:
+    async def _answer(self, message: Msg, envelope: JsonValue) -> None:
         async def send_report(text: bytes) -> None:
             await self._link.room()
             self._link.publish(message.reply, text, f"{self._replica}.more")
 
-        invocation, node = request.invocation, request.invocation.node.name
-        if invocation.target.process_id == ANYWHERE and (able := self._with_room(node)):
-            invocation.target = min(able, key=lambda worker: worker.active).address
-        answer = await self._receiver.answer(request, send_report)
-        if answer.message.get("outcome") == "refused" and not self._with_room(node):
+        answer = await self._receiver.answer(envelope, send_report)
+        node, refused = answer.node, answer.message.get("outcome") == "refused"
+        if refused and node is not None and not self._receiver.workers_with_room(node):
             self._leave_group(node)
         elif self._waiting_for_room:
             self._join_groups()
@@ -131,19 +123,14 @@ class _Server:
             self._link.leave(self._own)
         self._link.answer(message, answer.text)
         if not self._link.connected:
-            await self._receiver.discard(answer.message)
-
-    def _with_room(self, node: str | None = None) -> list[WorkerInfo]:
-        if self._leaving or self._runtime._engine.draining:
-            return []
-        workers = [each for each in local_workers(self._runtime) if node is None or node in each.capabilities]
-        return [each for each in workers if each.available and each.active < each.concurrency]
+            await self._receiver.discard(answer)
 
     def _join_groups(self) -> None:
-        for node in {node for worker in self._with_room() for node in worker.capabilities} - self._groups:
+        with_room = {node for worker in self._receiver.workers_with_room() for node in worker.capabilities}
+        for node in with_room - self._groups:
             self._groups.add(node)
             self._link.join(self._subjects.node(node), QUEUE, requests=True)
-        offered = {node for worker in local_workers(self._runtime) for node in worker.capabilities}
+        offered = {node for worker in self._receiver.workers() for node in worker.capabilities}
         self._waiting_for_room = not offered <= self._groups
 
     def _leave_group(self, node: str) -> None:

@@ -7,8 +7,14 @@ from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.rules import SECONDS
 from ditto_trio.config import RuntimeConfig
 from ditto_trio.contracts import ContractError, from_json, to_json
-from ditto_trio.workers.context import Context, ContextError, ContextScope, StoredContext
-from ditto_trio.workers.context._state import conflict, scope_key
+from ditto_trio.workers.context import (
+    Context,
+    ContextError,
+    ContextScope,
+    StoredContext,
+    scope_key,
+    state_conflict,
+)
 
 from ._store import FORMAT, RedisStore, check_format, milliseconds
 
@@ -74,5 +80,5 @@ class RedisContextStore(RedisStore):
         stored = from_json(StoredContext, {"version": str(uuid.uuid4()), "context": context})
         args = (dump_json(expected_version), dump_json(to_json(stored)), milliseconds(self._ttl))
         if not await self._write(b"EVAL", _COMPARE_AND_SET, 1, self._prefix + scope_key(scope), *args):
-            raise conflict()
+            raise state_conflict()
         return stored

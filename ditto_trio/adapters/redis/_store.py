@@ -6,23 +6,23 @@ that won into a conflict, and its pool loses a slot for good when a caller is ca
 
 import math
 import re
+import socket
 import ssl
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 import anyio
 import anyio.lowlevel
-from anyio.abc import TaskGroup
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from anyio.abc import ByteStream, SocketAttribute, TaskGroup
 
 from ditto_trio._support.extras import needs_extra
 from ditto_trio._support.rules import SECONDS
-from ditto_trio._support.waiting import run_despite_cancel
+from ditto_trio._support.waiting import in_thread, run_despite_cancel
 from ditto_trio.contracts import ConfigError, DittoError
 
 with needs_extra("redis"):
     from coredis import exceptions
-    from coredis.connection import BaseConnection
+    from coredis.connection import BaseConnection, TCPLocation
     from coredis.pool import ConnectionPool
 
 FORMAT = 1
@@ -50,7 +50,7 @@ class RedisStore:
         return f"<{type(self).__name__} at {self._address}>"
 
     async def __aenter__(self) -> Self:
-        self._settings = await anyio.to_thread.run_sync(_settings_of, self._url)
+        self._settings = await in_thread(lambda: _settings_of(self._url))
         if self._group is not None:
             raise ConfigError(f"{self!r} is already open. Enter it once, and share it.")
         self._group = await anyio.create_task_group().__aenter__()
@@ -92,8 +92,7 @@ class RedisStore:
         if self._link is None or self._link.broken:
             if self._link is not None:
                 self._link.close()
-            pool = self._settings
-            self._link = _Link(pool.connection_class(pool.location, **pool.connection_kwargs), self._timeout)
+            self._link = _Link(self._settings, self._timeout)
             self._group.start_soon(self._link.run)
         link = self._link
         if not link.settled.is_set():
@@ -128,8 +127,11 @@ class RedisStore:
 class _Link:
     """One connection and the task that runs it. It outlives a cancelled body, whose cleanup may need it."""
 
-    def __init__(self, connection: BaseConnection, timeout: float) -> None:
-        self.connection = connection
+    connection: BaseConnection  # from the moment that it is not `broken`
+
+    def __init__(self, settings: Any, timeout: float) -> None:
+        self._settings = settings
+        self._connected = False
         self.settled = anyio.Event()
         self.error: Exception | None = None
         self.abandoned = 0
@@ -139,10 +141,11 @@ class _Link:
     def broken(self) -> bool:
         # Reads that are cancelled before they time out would otherwise pile up behind a stalled server.
         closed = self._scope.cancel_called or self.abandoned > _MOST_ABANDONED
-        return self.settled.is_set() and (closed or not self.connection.usable)
+        return self.settled.is_set() and (closed or not self._connected or not self.connection.usable)
 
     def started(self, value: None = None) -> None:
         self._scope.deadline = math.inf
+        self._connected = True
         self.settled.set()
 
     def close(self) -> None:
@@ -151,17 +154,44 @@ class _Link:
     async def run(self) -> None:
         try:
             with self._scope:
-                await self.connection.run(task_status=self)
-        except exceptions.RedisError as error:
+                location, options = self._settings.location, dict(self._settings.connection_kwargs)
+                async with await _dial(location, options) as stream:
+                    self.connection = _Connection(stream, location, **options)
+                    await self.connection.run(task_status=self)
+        except Exception as error:
             self.error = error
         finally:
             if self._scope.cancel_called:
                 self.error = TimeoutError()
-            # coredis closes its buffers only if it got as far as connecting, and open ones warn.
-            for part in vars(self.connection).values():
-                if isinstance(part, MemoryObjectSendStream | MemoryObjectReceiveStream):
-                    part.close()
             self.settled.set()
+
+
+class _Connection(BaseConnection):
+    """coredis's connection, on a stream that is open already. If it dials and fails, it leaks its buffers."""
+
+    def __init__(self, stream: ByteStream, location: Any, **options: Any) -> None:
+        super().__init__(location, **options)
+        self._dialled = stream
+
+    async def _connect(self) -> ByteStream:  # abstract in coredis, for subclasses to fill in
+        return self._dialled
+
+    def describe(self) -> str:
+        return f"Connection<{self.location!r}>"
+
+
+async def _dial(location: Any, options: dict[str, Any]) -> ByteStream:
+    """Open the stream, and take the option that only concerns it out of `options`."""
+    keep_alive, tls = options.pop("socket_keepalive", False), options.get("ssl_context")
+    with anyio.fail_after(options.get("connect_timeout")):
+        if not isinstance(location, TCPLocation):
+            return await anyio.connect_unix(location.path)
+        stream: ByteStream = await anyio.connect_tcp(
+            location.host, location.port, ssl_context=tls, tls_standard_compatible=False
+        )
+    if keep_alive:
+        stream.extra(SocketAttribute.raw_socket).setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return stream
 
 
 def milliseconds(ttl: float | None) -> int:
