@@ -94,6 +94,7 @@ class Pending(RemoteCall):
         if self.reply is None:
             self.reply = reply
             self.invocation.dropped_reports += reply.dropped_reports
+            self.invocation.in_doubt = reply.in_doubt
             if self.reports and self.timer is not None:
                 self.timer.deadline = math.inf  # the timeout is for the worker, and not for a slow reader
             self.changed.notify()

@@ -195,17 +195,19 @@ class Receiver:
     async def _run(self, request: Request, scope: anyio.CancelScope) -> dict[str, Any]:
         invocation, record = request.invocation, RunRecord()
         error: Exception | None = None
+        returned = False
         try:
             with scope:
                 self._prepare(invocation, await self._codec.decode(request.payload))
                 await self._runtime.receive(invocation, record=record)
+                returned = True
         except Exception as raised:
             error = raised
 
         step = record.steps.get(invocation.node.name)
         if step is None or not step.attempts:
             return _refusal(request, error)
-        if step.status == "succeeded" or isinstance(step.output, NodeResult):
+        if returned or step.status == "succeeded" or isinstance(step.output, NodeResult):
             return await self._result(request, step)
         if step.status == "cancelled":
             return write_failure("cancelled", "CANCELLED")
@@ -227,9 +229,8 @@ class Receiver:
         codec = self._codec if request.references else self._inline_codec
         try:
             payload = await codec.encode(step.output)
-            return write_success(
-                request.invocation.id, payload, node_result=isinstance(step.output, NodeResult)
-            )
+            id, node_result = request.invocation.id, isinstance(step.output, NodeResult)
+            return write_success(id, payload, node_result=node_result, in_doubt=step.status == "unknown")
         except Exception:
             logger.exception("The result of %s (%s) cannot be sent", step.node, request.invocation.id)
             return write_failure("unknown", "INVALID_OUTPUT")

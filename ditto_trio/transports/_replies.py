@@ -61,13 +61,13 @@ class Reply:
     draining: bool = False
     node_result: bool = False
     dropped_reports: int = 0
+    in_doubt: bool = False
 
 
-def write_success(id: str, payload: JsonObject, *, node_result: bool) -> dict[str, Any]:
+def write_success(id: str, payload: JsonObject, *, node_result: bool, in_doubt: bool) -> dict[str, Any]:
     # A caller that has no type for the node could not otherwise tell a failed NodeResult from a success.
-    return {
-        "result": {"invocationId": id, "payload": payload} | ({"nodeResult": True} if node_result else {})
-    }
+    marks = ({"nodeResult": True} if node_result else {}) | ({"inDoubt": True} if in_doubt else {})
+    return {"result": {"invocationId": id, "payload": payload, **marks}}
 
 
 def write_failure(outcome: Outcome, code: str) -> dict[str, Any]:
@@ -98,7 +98,8 @@ def _read_outcome(id: str, data: dict[str, Any]) -> Reply:
     if "error" not in data:
         result = data.get("result")
         if type(result) is dict and result.get("invocationId") == id and is_payload(result.get("payload")):
-            return Reply("succeeded", payload=result["payload"], node_result=result.get("nodeResult") is True)
+            node_result, in_doubt = result.get("nodeResult") is True, result.get("inDoubt") is True
+            return Reply("succeeded", payload=result["payload"], node_result=node_result, in_doubt=in_doubt)
         return invalid_reply("it holds no result of this call")
     code, error_type = _read_code(data.get("code")), data.get("errorType")
     match data.get("outcome"):

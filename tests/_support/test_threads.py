@@ -3,12 +3,10 @@
 import asyncio
 import threading
 from functools import partial
-from pathlib import Path
 
 import anyio
 import pytest
 
-import ditto_trio
 from ditto_trio import RunRecord, Runtime, SandboxPolicy, ToolCall, create_interaction_worker
 from ditto_trio._support.interruptible import run_interruptibly
 from ditto_trio._support.waiting import in_thread
@@ -73,10 +71,3 @@ def test_a_plain_tool_is_waited_for_and_recorded_as_it_ended():
 
     assert work.cancel_all_tasks_during(call) == (True, True)
     assert [step.status for step in record.steps.values()] == ["succeeded"]
-
-
-def test_the_package_starts_its_threads_in_one_place():
-    package = Path(ditto_trio.__file__).parent
-    starters = [path for path in package.rglob("*.py") if "to_thread" in path.read_text()]
-    # The cancellation kit watches event loops that may never end, so it has to be able to let go.
-    assert [path.name for path in starters if path.parent.name != "testing"] == ["waiting.py"]

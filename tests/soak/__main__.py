@@ -111,7 +111,7 @@ class Place:
         assert await ask(1) == {"working": 0, "calls": 1}
 
     async def check_descriptors(self):
-        """Let callers come, call and go, some in the middle of their calls, and count what the worker keeps."""
+        """Let callers come and go, some in the middle of their calls, and count what the worker keeps."""
 
         async def call(runtime, patience):
             with suppress(DittoError), anyio.move_on_after(patience):

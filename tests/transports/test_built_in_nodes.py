@@ -29,12 +29,12 @@ ANY_WORKER = {"workerId": "w", "workerType": "*", "hostId": "*", "processId": "*
 
 
 @pytest.fixture
-async def runtime():
+async def runtime(tmp_path):
     """A runtime that knows the far workers' nodes only by their names."""
     own = define_worker("MEMORY", nodes={"MEMORY.DELETE": echo})
-    workers = [create_context_worker(), create_memory_worker(store=memory.InMemoryStore()), own]
     async with (
-        Runtime(workers=workers) as far,
+        memory.SqliteMemoryStore(tmp_path / "memory.db") as store,
+        Runtime(workers=[create_context_worker(), create_memory_worker(store=store), own]) as far,
         transport_to(far, "ipc") as transport,
         Runtime(transports=[transport]) as near,
     ):

@@ -75,7 +75,7 @@ async def test_the_reports_of_a_stopped_call_arrive_or_are_counted(kind, broker,
     signal, job = StopSignal(), {"first": first, "at_the_end": 40}
     graph = Graph("g").node("s", "W.DO", [], lambda *_: job, timeout=0.2 if "step" in ending else None)
     timeout = 0.2 if "transport" in ending else 60
-    async with behind(kind, broker, "W.DO", reporter.count, timeout=timeout) as (runtime, transport, far):
+    async with behind(kind, broker, "W.DO", reporter.count, timeout=timeout) as (runtime, _, far):
         async with runtime.stream(partial(runtime.run, graph, None, signal=signal), buffer=4) as events:
             await anext(events)
             if ending == "a stop":
