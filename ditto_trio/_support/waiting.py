@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TypeVar
 
 import anyio
@@ -79,7 +80,8 @@ async def in_thread(
         if not outcome.done():  # anyio has let go of the thread
             ended, (call_soon, _) = anyio.Event(), thread_safe_access()
             outcome.add_done_callback(lambda _: call_soon(ended.set))
-            await wait_despite_cancel(ended)
+            with suppress(anyio.get_cancelled_exc_class()):  # one cancellation is in hand already
+                await wait_despite_cancel(ended)
         if keep_result and outcome.exception() is None and anyio.current_effective_deadline() == -math.inf:
             return outcome.result()
         raise

@@ -1,17 +1,22 @@
-"""Remote calls beside bare round trips, and CPU-bound work in one process and in two.
+"""Remote calls beside bare round trips and `ProcessPoolExecutor`, and CPU-bound work in one process and two.
 
 A bare round trip echoes the same envelope as JSON, with no runtime at either end, through the same client and
-server: a socket pair, our HTTP client with hypercorn, or our NATS link. Rounds are interleaved.
+server: a socket pair, our HTTP client and server, or our NATS link. Rounds are interleaved.
 """
 
+import asyncio
 import json
+import multiprocessing
+import os
 import socket
 import subprocess
 import sys
 import time
 import uuid
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import anyio
@@ -19,6 +24,7 @@ import anyio
 from ditto_trio import Runtime, define_worker
 from ditto_trio._support.http import HttpClient
 from ditto_trio.adapters.nats._link import Msg, open_link
+from ditto_trio.cli._asgi import serve_asgi
 from ditto_trio.transports import open_worker_process
 from ditto_trio.transports._channel import LINE_LIMIT, open_channel, packet
 from tests.support.nats import NatsServer
@@ -38,26 +44,19 @@ def envelope():
 
 
 async def echo_app(scope, receive, send):
-    if scope["type"] == "lifespan":
-        while True:
-            await send({"type": f"{(await receive())['type']}.complete"})
-    else:
-        body, message = b"", {"more_body": True}
-        while message.get("more_body"):
-            body += (message := await receive())["body"]
-        body = json.dumps(json.loads(body)).encode()
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+    body, message = b"", {"more_body": True}
+    while message.get("more_body"):
+        body += (message := await receive()).get("body", b"")
+    body = json.dumps(json.loads(body)).encode()
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
 
 
 async def serve_bare(kind, where, backend):
     if kind == "http":
-        import hypercorn.asyncio
-        import hypercorn.trio
-
-        config = hypercorn.Config.from_mapping(bind=f"127.0.0.1:{where}", backlog=4096, errorlog=None)
-        await getattr(hypercorn, backend).serve(echo_app, config)
+        listener = socket.create_server(("127.0.0.1", int(where)), backlog=4096)
+        await serve_asgi(echo_app, listener, None, until=anyio.sleep_forever, grace=0)
     elif kind == "ipc":
         async with open_channel(socket.socket(fileno=int(where))) as channel:
             await channel.read(LINE_LIMIT, lambda kind, id, data: channel.send(json.dumps(data).encode()))
@@ -147,7 +146,54 @@ async def burn(rounds, ctx):
     return sum(n * n for n in range(rounds))
 
 
-workers = {"cpu": define_worker("CPU", nodes={"CPU.BURN": burn})}
+async def echo(value, ctx):
+    return value
+
+
+def plain_echo(value):
+    return value
+
+
+workers = {"cpu": define_worker("CPU", nodes={"CPU.BURN": burn, "CPU.ECHO": echo})}
+
+
+def cpu_seconds(pid):
+    """Give the time that all threads of a process have spent on a core, which load disturbs little."""
+    return (
+        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    )
+
+
+async def beside_a_process_pool(backend, calls=1000):
+    """Time one call at a time to one child. Trio has no way of its own to await the pool, so that is asyncio's."""
+
+    async def measure(call, child):
+        before = time.perf_counter(), time.process_time(), cpu_seconds(child)
+        for _ in range(calls):
+            await call()
+        after = time.perf_counter(), time.process_time(), cpu_seconds(child)
+        return [(end - start) / calls * 1e6 for start, end in zip(before, after, strict=True)]
+
+    async with AsyncExitStack() as stack:
+        runtime = await stack.enter_async_context(Runtime())
+        worker = await stack.enter_async_context(open_worker_process(runtime, f"{__spec__.name}:workers"))
+        rivals = {f"worker process on {backend}": (partial(runtime.invoke, "CPU.ECHO", VALUE), worker.pid)}
+        if backend == "asyncio":
+            pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            call = partial(asyncio.get_running_loop().run_in_executor, pool)
+            rivals["ProcessPoolExecutor on asyncio"] = partial(call, plain_echo, VALUE), await call(os.getpid)
+        rounds = [[await measure(*rival) for rival in rivals.values()] for _ in range(ROUNDS + 1)]
+    return [
+        [name, *(f"{median(column):,.0f}" for column in zip(*its_rounds, strict=True))]
+        for name, *its_rounds in zip(rivals, *rounds[1:], strict=True)
+    ]
+
+
+def compare_with_a_process_pool():
+    rows = [
+        row for each in ("trio", "asyncio") for row in anyio.run(beside_a_process_pool, each, backend=each)
+    ]
+    print_table(["µs per call, one at a time", "elapsed", "caller's CPU", "child's CPU"], rows)
 
 
 async def calls_per_second(processes):
@@ -162,13 +208,16 @@ def main():
         cases = [(kind, backend) for kind in ("ipc", "http", "nats") for backend in ("trio", "asyncio")]
         rows = [anyio.run(compare, kind, backend, broker, backend=backend) for kind, backend in cases]
     print_table(["µs per call, ours / bare", "1 in flight", "200 in flight"], rows)
+    compare_with_a_process_pool()
     rounds = [[anyio.run(calls_per_second, count, backend="trio") for count in (1, 2)] for _ in range(3)]
     one, two = map(median, zip(*rounds, strict=True))
     print(f"A CPU-bound node: {one:.1f} calls a second in one process, {two:.1f} in two ({two / one:.2f}x)")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[1:] == ["pool"]:
+        compare_with_a_process_pool()
+    elif sys.argv[1:]:
         anyio.run(serve_bare, *sys.argv[1:], backend=sys.argv[3])
     else:
         main()
