@@ -18,9 +18,14 @@ from typing import Any
 from urllib.parse import unquote
 
 import anyio
-import h11
 from anyio.abc import ByteStream, SocketListener, TaskGroup
 from anyio.streams.tls import TLSStream
+
+from ditto_trio._support.extras import needs_extra
+from ditto_trio.contracts import ConfigError
+
+with needs_extra("server"):
+    import h11
 
 logger = logging.getLogger("ditto_trio.transports")
 
@@ -34,6 +39,18 @@ _HANDSHAKE_TIMEOUT = 60
 _ACCEPT_PAUSE = 0.1
 _READ_AHEAD = 2**16  # bytes of a head, or of the requests that follow an unanswered one
 _GONE = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
+
+
+def listen(address: str, option: str = "--http") -> socket.socket:
+    """Listen on the `HOST:PORT` that was given to a command's option."""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ConfigError(f"{option} takes HOST:PORT, like 127.0.0.1:8080, not {address!r}.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host.strip("[]"), int(port)), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on {address}: {error.strerror}.") from error
 
 
 async def serve_asgi(

@@ -16,7 +16,6 @@ from typing import Any
 
 import anyio
 
-from ditto_trio._support.extras import needs_extra
 from ditto_trio._support.kept import kept, without_groups
 from ditto_trio._support.processes import guard_own_group, inherited_channel
 from ditto_trio.config import load_config
@@ -57,7 +56,9 @@ async def serve(arguments: argparse.Namespace, workers: Any) -> None:
     async with AsyncExitStack() as stack:
         options: dict[str, Any] = {"config": load_config(arguments.config)}
         if arguments.http is not None:
-            arguments.listener = stack.enter_context(_listen(arguments.http))
+            from ._asgi import listen
+
+            arguments.listener = stack.enter_context(listen(arguments.http))
             options["process_id"] = f"port-{arguments.listener.getsockname()[1]}"
         if arguments.process_id is not None:
             options["process_id"] = arguments.process_id
@@ -113,8 +114,7 @@ async def _serve_until_closed(
 
 
 async def _serve_http(arguments: argparse.Namespace, runtime: Runtime, app: Any) -> None:
-    with needs_extra("server"):
-        from ._asgi import serve_asgi
+    from ._asgi import serve_asgi
 
     async def closed() -> None:
         await runtime.wait_closed()
@@ -134,17 +134,6 @@ def _load_tls(certificate: str, key: str | None) -> ssl.SSLContext:
     except OSError as error:
         raise ConfigError(f"Cannot use the TLS certificate and key: {error.strerror}.") from error
     return context
-
-
-def _listen(address: str) -> socket.socket:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise ConfigError(f"--http takes HOST:PORT, like 127.0.0.1:8080, not {address!r}.")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host.strip("[]"), int(port)), family=family, backlog=socket.SOMAXCONN)
-    except OSError as error:
-        raise ConfigError(f"Cannot listen on {address}: {error.strerror}.") from error
 
 
 def _announce(runtime: Runtime, where: str) -> None:

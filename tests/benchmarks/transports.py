@@ -165,7 +165,7 @@ def cpu_seconds(pid):
 
 
 async def beside_a_process_pool(backend, calls=1000):
-    """Time one call at a time to one child. Trio has no way of its own to await the pool, so that is asyncio's."""
+    """Time one call at a time to one child. Only asyncio has a way of its own to await the pool."""
 
     async def measure(call, child):
         before = time.perf_counter(), time.process_time(), cpu_seconds(child)

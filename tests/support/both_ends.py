@@ -50,6 +50,6 @@ def transport_to(runtime, kind, broker=None, **options):
             else:
                 port = await stack.enter_async_context(http_server(runtime))
                 connect = partial(create_http_transport, url=f"http://127.0.0.1:{port}", token=TOKEN)
-            yield await stack.enter_async_context(connect(id=kind, **options))
+            yield await stack.enter_async_context(connect(**{"id": kind, **options}))
 
     return kept(open())
