@@ -13,7 +13,6 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from typing import Any
 import anyio
 
 from ditto_trio._support.kept import uninterrupted
+from ditto_trio._support.unknown_keys import without_unknown_keys
 from ditto_trio._support.wakeup import Wakeup
 from ditto_trio._support.wire_text import dump
 from ditto_trio.contracts import (
@@ -31,7 +31,6 @@ from ditto_trio.contracts import (
     NodeResult,
     RunStoppedError,
     RuntimeClosedError,
-    from_json,
     to_json,
 )
 from ditto_trio.runtime import Invocation, RunRecord, Runtime, StepRecord, WorkerInfo
@@ -219,11 +218,10 @@ class Receiver:
         name = invocation.node.name
         if invocation.target.process_id == ANYWHERE and (able := self.workers_with_room(name)):
             invocation.target = min(able, key=lambda worker: worker.active).address
+        # The runtime drops the unknown keys of the other typed nodes, as it decodes their input.
+        if built_in_node(name).decodes_input:
+            input = without_unknown_keys(self._runtime.node_type(name), input)
         invocation.input = input
-        # A built-in handler refuses unknown keys, which are slips in Python but may be a peer's newer fields.
-        if (node := self._runtime.node_type(name)).decodes_input and built_in_node(name).decodes_input:
-            with suppress(ContractError):  # the handler says what is wrong, as it would to a local caller
-                invocation.input = from_json(node.input, input, ignore_unknown=True)
 
     async def _result(self, request: Request, step: StepRecord) -> dict[str, Any]:
         codec = self._codec if request.references else self._inline_codec
