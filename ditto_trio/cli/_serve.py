@@ -1,14 +1,14 @@
-"""`ditto-trio serve`: its options, and finding the workers that it is to serve."""
+"""`ditto-trio serve` and its options."""
 
 import argparse
-import importlib
 import logging
 import os
-import sys
 from functools import partial
 from typing import Any
 
 from ditto_trio.contracts import ConfigError
+
+from ._target import find
 
 TOKEN_VARIABLE = "DITTO_TRANSPORT_HTTP_WORKER_TOKEN"
 
@@ -49,22 +49,6 @@ def _run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--tls-cert goes with --http, and --tls-key with --tls-cert.")
     if arguments.ipc:
         exit_with_parent()
-    workers = _find(arguments.target)
+    workers = find(arguments.target)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")  # unless the module did
     anyio.run(partial(serve, arguments, workers), backend=arguments.backend)
-
-
-def _find(target: str) -> Any:
-    module_name, _, attribute = target.partition(":")
-    if not attribute or not all(map(str.isidentifier, module_name.split("."))) or module_name.endswith(".py"):
-        raise ConfigError(f"Name the workers as module:attribute, like app:workers, not {target!r}.")
-    sys.path.insert(0, os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):  # the module's own import: show where
-            raise
-        raise ConfigError(f"There is no module {module_name!r} in {os.getcwd()} or installed.") from None
-    if not hasattr(module, attribute):
-        raise ConfigError(f"The module {module_name!r} has no attribute {attribute!r}.")
-    return getattr(module, attribute)
