@@ -11,7 +11,7 @@ from dataclasses import dataclass
 REMOTE = ("IPC", "HTTP", "NATS", "HASTY")
 REACH = {"NEAR": ("NEAR", "NEAR", *REMOTE), **{place: (place, "DEEP") for place in REMOTE}, "DEEP": ("DEEP",)}
 
-ENDINGS = ["return"] * 12 + ["raise", "fail once", "fail once", "failed result", "doubt"]
+ENDINGS = ["return"] * 20 + ["raise", "fail once", "fail once", "failed result", "doubt"]
 ON_CANCEL = ["unwind"] * 4 + ["clean up", "clean up", "raise", "finish"]
 TROUBLES = ["cancel", "cancel", "stop", "stop soon", "stop now", "close", "close now"]
 ENOUGH = 1000  # seconds; JSON has no infinity
@@ -35,7 +35,7 @@ def draw_scenario(rng):
             "concurrency": rng.choice([None, None, 1, 2]),
             "wait_for_worker": rng.choice([0, ENOUGH, ENOUGH]),
         },
-        troubles=sorted((rng.randint(0, 12), rng.choice(TROUBLES)) for _ in range(rng.choice([0, 1, 1, 2]))),
+        troubles=sorted((rng.randint(0, rng.choice([6, 24])), rng.choice(TROUBLES)) for _ in range(rng.choice([0, 1, 1, 2]))),
         buffer=rng.choice([None, None, 1, 64]),
         native=rng.random() < 0.5,
     )
@@ -50,7 +50,7 @@ def draw_plan(rng, home, depth):
 
 
 def draw_graph(rng, home, depth, places=None):
-    size = rng.randint(1, 2 + 2 * max(depth, 0))
+    size = rng.randint(1 + depth, 3 + 2 * depth)
     return [
         "graph",
         *(draw_job(rng, rng.choice(places or REACH[home]), index, depth) for index in range(size)),

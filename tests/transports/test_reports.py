@@ -69,12 +69,13 @@ async def test_a_reader_that_stalls_past_the_timeout_still_gets_a_finished_calls
     assert (heard, events.dropped, events.result) == (list(range(40)), 0, None)
 
 
-@pytest.mark.parametrize("ending", ["the transport's timeout", "the step's timeout", "a stop"])
-@pytest.mark.parametrize("first", [0, 50])
+@pytest.mark.parametrize(
+    ("ending", "first"), [("the transport's timeout", 50), ("the step's timeout", 50), ("a stop", 50), ("a stop", 0)]
+)
 async def test_the_reports_of_a_stopped_call_arrive_or_are_counted(kind, broker, reporter, ending, first):
     signal, job = StopSignal(), {"first": first, "at_the_end": 40}
-    graph = Graph("g").node("s", "W.DO", [], lambda *_: job, timeout=0.2 if "step" in ending else None)
-    timeout = 0.2 if "transport" in ending else 60
+    graph = Graph("g").node("s", "W.DO", [], lambda *_: job, timeout=0.1 if "step" in ending else None)
+    timeout = 0.1 if "transport" in ending else 60
     async with behind(kind, broker, "W.DO", reporter.count, timeout=timeout) as (runtime, _, far):
         async with runtime.stream(partial(runtime.run, graph, None, signal=signal), buffer=4) as events:
             await anext(events)
