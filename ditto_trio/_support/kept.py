@@ -10,6 +10,8 @@ import sniffio
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
+_protected: set[object] = set()  # trio marks a function's code, so once is enough
+
 
 @asynccontextmanager
 async def kept(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
@@ -54,10 +56,11 @@ async def kept(manager: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
 
 def uninterrupted(fn: F) -> F:
     """Make trio raise Ctrl-C in the main task and not in `fn`, which the calls that then stop still need."""
-    if sniffio.current_async_library() == "trio":
+    if fn.__code__ not in _protected and sniffio.current_async_library() == "trio":
         from trio.lowlevel import enable_ki_protection
 
         enable_ki_protection(fn)
+        _protected.add(fn.__code__)
     return fn
 
 
