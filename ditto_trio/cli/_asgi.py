@@ -83,8 +83,9 @@ class _Server:
         while True:
             try:
                 self._group.start_soon(self._serve, await listener.accept())
-            except OSError as error:  # out of descriptors, say: callers wait in the kernel's queue
-                logger.warning("Cannot accept a connection: %s", error)
+            except (OSError, anyio.BrokenResourceError) as error:
+                # Out of descriptors, say. Callers wait in the kernel's queue meanwhile.
+                logger.warning("Cannot accept a connection: %s", error.__cause__ or error)
                 await anyio.sleep(_ACCEPT_PAUSE)
 
     def close_idle_connections(self) -> None:

@@ -59,7 +59,7 @@ class Pending(RemoteCall):
         self.invocation = invocation
         self.id, self.node, self.target = invocation.id, invocation.node.name, target
         self.request = b""
-        self.state = None
+        self.state: Any = None
         self.sent = False
         self.stopping = False
         self.timer: anyio.CancelScope | None = None

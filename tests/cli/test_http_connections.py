@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import resource
+from contextlib import AsyncExitStack
+from urllib.parse import urlsplit
 
 import anyio
 import pytest
@@ -10,7 +13,7 @@ import pytest
 from ditto_trio import Runtime, define_worker
 from tests.support import remote
 from tests.support.both_ends import TOKEN, http_server
-from tests.support.placements import until
+from tests.support.placements import Server, until
 
 pytestmark = pytest.mark.anyio
 
@@ -98,3 +101,22 @@ async def test_what_is_not_http_is_refused_quietly(port, caplog, nonsense):
         await caller.send(nonsense)
         assert await statuses(caller) == [400]
     assert not caplog.records
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="limits another process")
+async def test_a_server_that_runs_out_of_descriptors_goes_on_when_some_are_free(anyio_backend):
+    with Server("http", f"--backend={anyio_backend}") as server:
+        pid, port = server.process.pid, urlsplit(server.url).port
+
+        async def ask():
+            async with await anyio.connect_tcp("127.0.0.1", port) as caller:
+                await caller.send(HEALTH)
+                return await caller.receive()
+
+        await ask()  # so that it has imported all that it needs
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (30, 30))
+        async with AsyncExitStack() as crowd:
+            for _ in range(40):
+                await crowd.enter_async_context(await anyio.connect_tcp("127.0.0.1", port))
+            await until(lambda: len(os.listdir(f"/proc/{pid}/fd")) == 30)
+        assert (await ask()).startswith(b"HTTP/1.1 200")

@@ -195,3 +195,14 @@ async def test_a_kept_manager_that_fails_ends_its_block_with_its_own_error():
             inside.set()
             await anyio.sleep_forever()
     assert not scope.cancel_called
+
+
+async def test_a_handlers_doubt_reaches_the_callers_record_with_its_output():
+    async def unsure(_, ctx):
+        ctx.mark_unknown()
+        return "perhaps"
+
+    record = RunRecord()
+    async with served(unsure) as runtime:
+        assert await runtime.invoke("W.DO", None, record=record) == "perhaps"
+    assert record.steps["W.DO"].status == "unknown"

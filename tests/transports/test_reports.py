@@ -70,7 +70,8 @@ async def test_a_reader_that_stalls_past_the_timeout_still_gets_a_finished_calls
 
 
 @pytest.mark.parametrize(
-    ("ending", "first"), [("the transport's timeout", 50), ("the step's timeout", 50), ("a stop", 50), ("a stop", 0)]
+    ("ending", "first"),
+    [("the transport's timeout", 50), ("the step's timeout", 50), ("a stop", 50), ("a stop", 0)],
 )
 async def test_the_reports_of_a_stopped_call_arrive_or_are_counted(kind, broker, reporter, ending, first):
     signal, job = StopSignal(), {"first": first, "at_the_end": 40}

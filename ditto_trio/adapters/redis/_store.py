@@ -182,7 +182,8 @@ class _Connection(BaseConnection):
 
 async def _dial(location: Any, options: dict[str, Any]) -> ByteStream:
     """Open the stream, and take the option that only concerns it out of `options`."""
-    keep_alive, tls = options.pop("socket_keepalive", False), options.get("ssl_context")
+    keep_alive = options.pop("socket_keepalive", False)
+    tls: Any = options.get("ssl_context")
     with anyio.fail_after(options.get("connect_timeout")):
         if not isinstance(location, TCPLocation):
             return await anyio.connect_unix(location.path)
