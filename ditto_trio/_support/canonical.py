@@ -19,6 +19,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()
 
 
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _print_scalar = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -43,4 +44,4 @@ def _print_float(value: float) -> str:
 def dump_json(value: JsonValue) -> bytes:
     """Give the compact UTF-8 text of a value that `to_json` made."""
     # A lone surrogate can only stand inside a string, where this handler writes its JSON escape.
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+    return _compact(value).encode(errors="backslashreplace")

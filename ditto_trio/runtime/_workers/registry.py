@@ -2,8 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +17,6 @@ from .._describe.definition import WorkerDefinition
 from .._describe.ports import Transport, WorkerAddress
 from .._describe.services import RuntimeServices
 from .replica import Keeper, Replica
-
-# `testing.check_cancellation` sets this, to get between the runtime and the workers of its scenario.
-on_new_replica: ContextVar[Callable[[Replica], None] | None] = ContextVar("ditto_trio.replica", default=None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -119,8 +115,6 @@ class Registry:
             services=services or engine.services,
             config=definition.config,
         )
-        if watch := on_new_replica.get():
-            watch(replica)
         keeper = Keeper(replica, definition)
         engine.keepers[keeper] = None
         try:
@@ -165,8 +159,6 @@ class Registry:
             transport=self.transports[transport_id],
             services=self.engine.services,
         )
-        if watch := on_new_replica.get():
-            watch(replica)
         self.engine.router.add(replica)
         return WorkerHandle(self.engine, Keeper(replica, None))
 
