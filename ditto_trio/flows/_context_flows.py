@@ -7,7 +7,16 @@ from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.contract import Contract
-from ditto_trio.contracts import ContractError, JsonObject, JsonValue, Message, Reference, ToolCall, to_json
+from ditto_trio.contracts import (
+    ContractError,
+    GraphError,
+    JsonObject,
+    JsonValue,
+    Message,
+    Reference,
+    ToolCall,
+    to_json,
+)
 from ditto_trio.runtime import Graph, Plan, Results, RunOptions, Runtime
 from ditto_trio.workers.context import (
     LOAD,
@@ -34,8 +43,6 @@ from ditto_trio.workers.interaction import (
     ObserveInput,
     ToolInput,
 )
-
-from ._runner import engine_of
 
 T = TypeVar("T")
 
@@ -143,7 +150,7 @@ async def _run(runner: Runtime | Plan, graph: Graph[T], input: T, options: RunOp
     async def flow(plan: Plan, input: T) -> Results:
         return await plan.run(graph, input)
 
-    engine_of(runner)
+    check_runner(runner)
     flow.__name__ = graph.id  # what errors, traces and checkpoints call the plan
     return await runner.plan(flow, input, **options)
 
@@ -216,3 +223,10 @@ _MCP_DISCOVERY = (
     .node("act", MCP, [], lambda input, _: input[0])
     .node("load", LOAD, [], lambda input, _: LoadInput(scope=input[1].scope), when=lambda i, _: i[1].scope)
 )
+
+
+def check_runner(runner: Runtime | Plan) -> Runtime | Plan:
+    """Refuse a first argument that cannot run a flow."""
+    if not isinstance(runner, Runtime | Plan):
+        raise GraphError(f"A flow's first argument is a Runtime or a Plan, not {type(runner).__name__}.")
+    return runner

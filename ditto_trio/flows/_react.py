@@ -3,36 +3,64 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Unpack
+from typing import Literal, TypeAlias, Unpack
 
 import anyio
 
 from ditto_trio._support.contract import Contract
+from ditto_trio._support.messages import text_of
 from ditto_trio._support.rules import LIMIT, SECONDS, unlimited_or, whole
+from ditto_trio._support.schema import schema_validator
+from ditto_trio._support.text import well_formed
+from ditto_trio._support.usage import sum_usage
+from ditto_trio.agents import AgentError, Conversation
+from ditto_trio.agents.lowlevel import began_with, descriptor_of, messages_of, write_to
 from ditto_trio.contracts import (
     ContractError,
     DittoError,
     ErrorInfo,
     JsonObject,
     JsonValue,
+    Media,
     Message,
+    NodeType,
     ToolCall,
     Usage,
     from_json,
 )
 from ditto_trio.runtime import Plan, RunOptions, Runtime
-from ditto_trio.workers.infer import GenerationConfig, ModelConfig, SampleInput, SampleOutput
-from ditto_trio.workers.infer._checks import check_generation, check_sample
-from ditto_trio.workers.infer._text import text_of
-from ditto_trio.workers.infer._usage import sum_usage
-from ditto_trio.workers.interaction import Observation, RegisteredTool
+from ditto_trio.workers.infer import (
+    ActionDescriptor,
+    ActionTarget,
+    GenerationConfig,
+    ModelConfig,
+    SampleInput,
+    SampleOutput,
+    check_request,
+)
+from ditto_trio.workers.interaction import McpCapability, Observation, RegisteredTool, name_mcp_tools
 
-from ._actions import Offer, describe, listed
-from ._agent import Agent, Limits, StopReason
-from ._conversation import Conversation, checked_messages
-from ._runner import engine_of
+from ._context_flows import check_runner
+from ._react_loop import Limits, ReactLoop
 
-_CALLS = unlimited_or(whole(0))
+Offer: TypeAlias = RegisteredTool | McpCapability | ActionDescriptor
+StopReason: TypeAlias = Literal[
+    "completed",
+    "max_steps",
+    "max_action_calls",
+    "max_tokens",
+    "timeout",
+    "cancelled",
+    "dependency_failed",
+    "error",
+]
+
+_LIMIT_REASONS: dict[str, StopReason] = {
+    "MAX_STEPS": "max_steps",
+    "MAX_ACTION_CALLS": "max_action_calls",
+    "MAX_TOKENS": "max_tokens",
+}
+_COUNT = unlimited_or(whole(0))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,7 +94,7 @@ class ReactResult(Contract):
 
 async def run_react_flow(
     runner: Runtime | Plan,
-    prompt: str | Sequence[Message] | None = None,
+    prompt: str | Sequence[str | Media] | Sequence[Message] | None = None,
     *,
     tools: Iterable[Offer] = (),
     history: Conversation | None = None,
@@ -79,6 +107,7 @@ async def run_react_flow(
     max_action_calls: float | None = None,
     max_total_tokens: float | None = None,
     timeout: float | None = None,
+    retries: int = 0,
     **options: Unpack[RunOptions],
 ) -> ReactResult:
     """Let a model answer `prompt`, calling `tools` on the way. With no prompt it goes on from `history`.
@@ -89,65 +118,110 @@ async def run_react_flow(
 
     The limits are on model calls, tool calls, tokens and seconds, and `None` is the configured one. Reaching
     one gives a result, and so does a failure of the model or a tool. A stop, a pause and bad input raise.
+    The model may correct `retries` slips in a row: an unknown tool, broken arguments, a wrong or empty answer.
     """
-    config = engine_of(runner).services.config
+    config = check_runner(runner).services.config
     history = Conversation() if history is None else history
-    if not isinstance(history, Conversation):
-        raise ContractError(f"history must be a Conversation, not {type(history).__name__}.")
     limits = Limits(
         steps=config.max_turns if max_steps is None else max_steps,
         calls=config.react.max_action_calls if max_action_calls is None else max_action_calls,
         tokens=config.react.max_total_tokens if max_total_tokens is None else max_total_tokens,
-        seconds=config.timeout if timeout is None else timeout,
+        retries=retries,
     )
     LIMIT.check("max_steps", limits.steps)
-    _CALLS.check("max_action_calls", limits.calls)
+    _COUNT.check("max_action_calls", limits.calls)
     LIMIT.check("max_total_tokens", limits.tokens)
-    SECONDS.check("timeout", limits.seconds)
+    _COUNT.check("retries", retries)
+    seconds = SECONDS.check("timeout", config.timeout if timeout is None else timeout)
 
     if not isinstance(system, str | None):
         raise ContractError(f"system must be a string, not {type(system).__name__}.")
-    news = _messages_of(prompt)
-    if not news and not history.messages:
-        raise ContractError("There is nothing to answer. Give a prompt, or a history that is not empty.")
-    tools = listed(tools)
+    if not isinstance(tools, Iterable):
+        raise ContractError("tools must be a list, as in tools=[my_tool].")
+    news, tools = messages_of(prompt, history), list(tools)
     given = SampleInput(
-        messages=[Message(role="system", content=system)] if system else [],
+        messages=[Message(role="system", content=well_formed(system))] if system else [],
         model=model,
         generation=generation,
-        actions=[describe(tool) for tool in tools] or None,
         output_schema=output_schema,
         metadata=metadata,
     )
-    request = from_json(SampleInput, given)
-    check_sample(replace(request, messages=news or history.messages))
-    if request.generation is not None:
-        check_generation(request.generation)
+    request = replace(
+        from_json(SampleInput, given),
+        actions=_describe(tools) or None,
+        keep_slips=True if retries else None,
+        timeout=seconds if seconds > config.timeout else None,
+    )
+    check_request(replace(request, messages=news or history.messages[-1:]))
 
     idempotent = {tool.name for tool in tools if isinstance(tool, RegisteredTool) and tool.idempotent}
-    agent = Agent(history, limits, idempotent, options)
-    # Around the plan, so that the plan depends on no clock, and a durable run that is out of time can resume.
-    with anyio.move_on_after(limits.seconds):
-        await runner.plan(agent.react, request, news, max_graphs=math.inf, **options)
-    if agent.stop_reason is None:
-        agent.stop("timeout", "TIMEOUT", f"The agent did not finish in {limits.seconds:g} s. Raise timeout=.")
-    assert agent.stop_reason is not None
+    waiting: RunOptions = {} if "wait_for_worker" in options else {"wait_while_busy": seconds}
+    loop = ReactLoop(request, limits, idempotent, waiting)
+
+    async def react(plan: Plan, prompt: list[Message]) -> None:
+        with write_to(history, plan, prompt) as transcript:
+            await loop.run(plan, transcript)
+
+    hint = began_with(history, news) if isinstance(runner, Plan) and runner.key else None
+    try:
+        # Around the plan, so that a durable run that is out of time can resume.
+        with anyio.move_on_after(seconds):
+            await runner.plan(react, news, max_graphs=math.inf, strict=False, hint=hint, **options)
+            return _result(loop, "completed", None)
+    except AgentError as error:
+        return _result(loop, _reason_for(error, loop), ErrorInfo(code=error.code, message=str(error)))
+    problem = f"The agent did not finish in {seconds:g} s. Raise timeout=."
+    return _result(loop, "timeout", ErrorInfo(code="TIMEOUT", message=problem))
+
+
+def _reason_for(error: AgentError, loop: ReactLoop) -> StopReason:
+    if loop.failed_call is not None and loop.failed_call.status in ("timeout", "cancelled"):
+        return "timeout" if loop.failed_call.status == "timeout" else "cancelled"
+    blamed = loop.acting and error.code != "TOO_MANY_RETRIES"
+    return _LIMIT_REASONS.get(error.code, "dependency_failed" if blamed else "error")
+
+
+def _result(loop: ReactLoop, reason: StopReason, error: ErrorInfo | None) -> ReactResult:
     return ReactResult(
-        status="completed" if agent.error is None else "partial" if agent.samples else "failed",
-        stop_reason=agent.stop_reason,
-        result=agent.latest,
-        samples=tuple(agent.samples),
-        observations=tuple(action.observation for action in agent.actions.values() if action.observation),
-        action_requests=tuple(action.call for action in agent.actions.values() if not action.observation),
-        usage=sum_usage(agent.usages),
-        error=agent.error,
+        status="completed" if error is None else "partial" if loop.samples else "failed",
+        stop_reason=reason,
+        result=loop.latest,
+        samples=tuple(loop.samples),
+        observations=tuple(action.observation for action in loop.all_actions if action.observation),
+        action_requests=tuple(action.call for action in loop.all_actions if not action.observation),
+        usage=sum_usage(loop.usages),
+        error=error,
     )
 
 
-def _messages_of(prompt: str | Sequence[Message] | None) -> list[Message]:
-    if not isinstance(prompt, str):
-        return [] if prompt is None else checked_messages(prompt)
-    # Some vendors refuse a blank message, and would then refuse this history for ever.
-    if not prompt.strip():
-        raise ContractError("The prompt is blank. To go on from the history, leave it out.")
-    return [Message(role="user", content=prompt)]
+def _describe(tools: Sequence[Offer]) -> tuple[ActionDescriptor, ...]:
+    """Give what a model is told that it may ask for."""
+    taken = [tool.name for tool in tools if isinstance(tool, RegisteredTool | ActionDescriptor)]
+    mcp_names = iter(name_mcp_tools([tool for tool in tools if isinstance(tool, McpCapability)], taken))
+    return tuple(
+        ActionDescriptor(
+            name=next(mcp_names),
+            description=tool.description,
+            input_schema=from_json(JsonObject, tool.input_schema or {"type": "object"}),
+            target=ActionTarget(kind="mcp", server=tool.server, tool_name=tool.name),
+        )
+        if isinstance(tool, McpCapability)
+        else _descriptor_of(tool)
+        for tool in tools
+    )
+
+
+def _descriptor_of(tool: object) -> ActionDescriptor:
+    if isinstance(tool, RegisteredTool):
+        return descriptor_of(tool)
+    if not isinstance(tool, ActionDescriptor):
+        raise ContractError(
+            f"tools takes registered tools, MCP capabilities and action descriptors, not {type(tool).__name__}. "
+            "Put @interaction.tool above a function."
+        )
+    tool = from_json(ActionDescriptor, tool)
+    if tool.target and tool.target.node:
+        # Raises now for a wrong name or schema, which is the caller's mistake and not the model's.
+        NodeType(tool.target.node)
+        schema_validator(tool.input_schema)
+    return tool
