@@ -47,8 +47,8 @@ class Agent(Profile, Generic[Deps_contra, Output_co]):
     - `before_model`: hooks that may change each request.
     - `approver`: decides on calls that require approval. Without one, a durable run pauses to ask.
     - `retries`: how many slips in a row the model may correct.
-    - `max_steps` (model calls, 50 by default), `max_total_tokens` and `max_cost` (US dollars) count sub-agents
-      too. `max_depth` is how many levels of those there may be. `timeout` is for one call of `run`.
+    - `max_steps` (model calls, 50 by default), `max_total_tokens` and `max_cost` (US dollars) count
+      sub-agents too. `max_depth` is how many levels of those there may be. `timeout` is for one `run`.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class Agent(Profile, Generic[Deps_contra, Output_co]):
         return AgentStream(Run(self._tree, self._kept, prompt, deps, options))
 
     async def __aenter__(self) -> Self:
-        """Keep a runtime, the connections to models and the lists of MCP tools for all the runs in the block."""
+        """Keep a runtime, the connections to models and the lists of MCP tools, for many runs."""
         if self._exits is not None:
             raise GraphError(f"The agent {self.name} is open already. Enter it once, around all its runs.")
         self._exits = AsyncExitStack()

@@ -5,7 +5,7 @@ Invariants:
 1. The plan only decides what runs next. All that is learned comes in through `hear`, which the runtime calls
    in the step's own task at the moment that it happens. So no stop comes between a result and its entry in
    the history.
-2. A stored reply is a fact. A graph is known by the number of its turn and by its calls, never by the request.
+2. A stored reply is a fact. A graph is known by its turn's number and by its calls, never by the request.
 3. What is decided about a stored reply is stored too: where each call goes, and whether an answer will do.
    So other tools, limits or checks cannot lead a resume past a step that has run or that waits.
 4. The loop ends with an answer or raises, which leaves a durable run open.
@@ -122,10 +122,10 @@ class AgentLoop(ABC):
         blank = any(not call.id.strip() for call in reply.action_requests or ())
         return "gave a call a blank id" if blank else None
 
-    def on_reply(self, reply: SampleOutput) -> None:
+    def on_reply(self, reply: SampleOutput) -> None:  # noqa: B027 (optional)
         """Take in a reply that has entered the history, with its `actions`."""
 
-    def on_delta(self, kind: object, text: str) -> None:
+    def on_delta(self, kind: object, text: str) -> None:  # noqa: B027 (optional)
         """Take in a piece of the reply."""
 
     def on_start(self, action: Action) -> None:

@@ -68,13 +68,14 @@ async def stage_on(runner: Runner, tree: Tree) -> AsyncIterator[Stage]:
     services = runner.services
     workers = [] if isinstance(runner, WorkerContext) else runner.workers()
     samplers = [worker for worker in workers if SAMPLE.name in worker.capabilities]
+    only_remote = all(worker.remote for worker in samplers)
     known = {*services.providers, *services.config.providers}
 
     def models_of(agent: Profile) -> Models | None:
         model = agent.model
-        if samplers and isinstance(model, str | None):
-            if model is None or model.partition(":")[0] in known or all(each.remote for each in samplers):
-                return None
+        theirs = isinstance(model, str) and (only_remote or model.partition(":")[0] in known)
+        if samplers and (model is None or theirs):
+            return None
         return Models(model, config=services.config, providers=services.providers)
 
     models = {agent: models_of(agent) for agent in tree.kits}

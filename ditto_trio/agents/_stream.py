@@ -3,7 +3,7 @@
 Invariants:
 
 1. The run is a task of its own, and is over before the `async with` block is left.
-2. It never waits for the reader, so no reader can hold up a stop. The buffer still cannot outgrow the history:
+2. It never waits for the reader, so no reader can hold up a stop. The buffer cannot outgrow the history:
    an event only points to what the history holds, and once the reader is far behind, deltas are joined.
 3. On a runtime that is already open, the task is the runtime's and the reader opens no cancel scope. So the
    reader may be an async generator that yields to a web framework.
@@ -70,7 +70,7 @@ class AgentStream(Generic[Output_co]):
         return self._run.history
 
     def steer(self, text: str) -> None:
-        """Add a user message to the next request, and stop nothing. Raises `GraphError` once the run is over."""
+        """Add a user message to the next request, and stop nothing. Raises `GraphError` after the end."""
         if not isinstance(text, str) or not text.strip():
             raise ContractError("steer takes a string that is not blank.")
         self._run.thread.steer(well_formed(text))

@@ -43,7 +43,7 @@ class _Sampling:
 
 
 class Turns(AgentLoop):
-    """One agent's part in a thread. It ends with `output`, or with the name of the next agent in `handoff`."""
+    """One agent's part in a thread. It ends with `output`, or with the next agent's name in `handoff`."""
 
     graphs = "agent"
     slip_codes = ("INVALID_ARGUMENTS",)
@@ -207,7 +207,7 @@ class Turns(AgentLoop):
     async def _price(self, reply: SampleOutput) -> None:
         if self._spending.needs_prices and (reply.usage is None or reply.usage.cost is None):
             if (cost := await cost_of(reply)) is None:
-                problem = f"What a call to {reply.model or reply.provider} costs is not known, so max_cost cannot be kept."
+                problem = f"max_cost cannot be kept: {reply.model or reply.provider} has no known price."
                 raise AgentError(problem, code="COST_UNAVAILABLE")
             self._spending.add_price(cost)
 

@@ -118,7 +118,7 @@ async def run_react_flow(
 
     The limits are on model calls, tool calls, tokens and seconds, and `None` is the configured one. Reaching
     one gives a result, and so does a failure of the model or a tool. A stop, a pause and bad input raise.
-    The model may correct `retries` slips in a row: an unknown tool, broken arguments, a wrong or empty answer.
+    The model may correct `retries` slips in a row: an unknown tool, broken JSON, a wrong or empty answer.
     """
     config = check_runner(runner).services.config
     history = Conversation() if history is None else history
@@ -216,8 +216,8 @@ def _descriptor_of(tool: object) -> ActionDescriptor:
         return descriptor_of(tool)
     if not isinstance(tool, ActionDescriptor):
         raise ContractError(
-            f"tools takes registered tools, MCP capabilities and action descriptors, not {type(tool).__name__}. "
-            "Put @interaction.tool above a function."
+            "tools takes registered tools, MCP capabilities and action descriptors, not "
+            f"{type(tool).__name__}. Put @interaction.tool above a function."
         )
     tool = from_json(ActionDescriptor, tool)
     if tool.target and tool.target.node:
