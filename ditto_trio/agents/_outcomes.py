@@ -34,7 +34,8 @@ class AgentError(DittoError):
     code = "AGENT_FAILED"
 
     def __init__(self, message: str, *, code: str | None = None) -> None:
-        super().__init__(message, code=code)
+        super().__init__(message)
+        self.code = code or self.code
         self.usage = Usage()
         self.history = Conversation()
 
