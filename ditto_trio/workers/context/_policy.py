@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from ditto_trio._support.canonical import dump_json
+from ditto_trio._support.messages import MEDIA_TOKENS, without_media
 from ditto_trio._support.rules import Rule, settings_of
 from ditto_trio._support.settings import Policy
 from ditto_trio.contracts import ConfigError
@@ -43,9 +44,14 @@ def chosen_settings(policy: ContextPolicy | Policy) -> dict[str, Any]:
 
 
 def estimate_tokens(item: ContextItem) -> int:
-    """Give a quarter of the bytes of an item's content and tool calls, as compact JSON, rounded up."""
+    """Give a quarter of the bytes of an item's content and tool calls, as compact JSON, rounded up.
+
+    An image or a document counts as a fixed number, because a model does not read its bytes as text.
+    """
     calls = message_metadata(item).get("actionRequests")
-    return math.ceil((len(dump_json(item.content)) + (len(dump_json(calls)) if calls else 0)) / 4)
+    content, media = without_media(item.content)
+    size = len(dump_json(content)) + (len(dump_json(calls)) if calls else 0)
+    return math.ceil(size / 4) + media * MEDIA_TOKENS
 
 
 def check_size(item: ContextItem, policy: Policy) -> None:
@@ -62,7 +68,7 @@ def check_resolved_size(item: ContextItem, policy: Policy) -> None:
 
 
 def _refuse_large(item: ContextItem, policy: Policy, advice: str) -> None:
-    size = len(dump_json(item.content))
+    size = len(dump_json(without_media(item.content)[0]))
     if size > policy.max_inline_bytes:
         raise ContextError(
             f"Item {item.id!r} holds {size} bytes, and the policy's max_inline_bytes is "

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from ditto_trio._support.canonical import canonical_json
+from ditto_trio._support.messages import without_media
 from ditto_trio.contracts import JsonValue
 
 # Thai and Lao, kana, Han and Hangul: scripts in which spaces do not set words apart.
@@ -15,6 +16,7 @@ _UNSPACED_RUN = f"([{_UNSPACED}]+)"
 
 def text_of(content: JsonValue) -> str:
     """Give a content as text: a string as it is, parts joined by spaces, anything else as JSON."""
+    content, _ = without_media(content)  # base64 has no words
     if isinstance(content, str):
         return content
     if isinstance(content, list | tuple):

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from ditto_trio._support.failures import Failures
 from ditto_trio._support.rules import whole
 from ditto_trio.contracts import (
     ABSENT,
     ConfigError,
     ContractError,
-    DittoError,
     ErrorInfo,
     NodeResult,
     NodeType,
@@ -45,8 +45,12 @@ InputT = TypeVar("InputT")
 OutputT = TypeVar("OutputT")
 
 _LIMIT = whole(1, 10_000)
-
-logger = logging.getLogger("ditto_trio.memory")
+_FAILURES = Failures(
+    log=logging.getLogger("ditto_trio.memory"),
+    unexpected=ErrorInfo(
+        code=MemoryStoreError.code, message="The memory backend failed. The worker's log has the details."
+    ),
+)
 
 
 def create_memory_worker(
@@ -95,15 +99,9 @@ def _handler(
     async def handle(input: object, ctx: WorkerContext) -> NodeResult[OutputT]:
         try:
             output = await operation(from_json(node.input, input), ctx)
-        except DittoError as error:
-            failure = ErrorInfo(code=error.code, message=str(error))
-        except Exception:
-            logger.exception("%s failed in its backend", node.name)
-            message = "The memory backend failed. The worker's log has the details."
-            failure = ErrorInfo(code="MEMORY_BACKEND_ERROR", message=message)
-        else:
-            return NodeResult(node=node.name, status="success", output=output)
-        return NodeResult(node=node.name, status="failed", error=failure)
+        except Exception as error:
+            return _FAILURES.result(node.name, error)
+        return NodeResult(node=node.name, status="success", output=output)
 
     return handle
 

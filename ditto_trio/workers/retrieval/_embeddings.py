@@ -9,6 +9,7 @@ import anyio
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.embedding import embed_in_batches, invalid_embedding
 from ditto_trio._support.http import HttpClient, HttpError
+from ditto_trio._support.retrying import is_passing, retry_after, with_retries
 from ditto_trio._support.rules import SECONDS, TEXT, whole
 from ditto_trio.config import RuntimeConfig, SandboxPolicy
 from ditto_trio.contracts import ContractError, Embedder
@@ -36,7 +37,8 @@ class OpenAIEmbedder:
     """An embedder that posts to `base_url` + `/embeddings`. Use it as an async context manager.
 
     `sandbox`, or else `config`'s, must allow the origin. `batch_size` and `timeout`, which bounds each
-    request, also default to `config`'s. `dimensions` asks a model that can for shorter vectors.
+    batch, also default to `config`'s. A batch is sent up to `max_retries` more times if the service is busy
+    or the connection fails. `dimensions` asks a model that can for shorter vectors.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class OpenAIEmbedder:
         dimensions: int | None = None,
         batch_size: int | None = None,
         timeout: float | None = None,
+        max_retries: int = 2,
         sandbox: SandboxPolicy | None = None,
         config: RuntimeConfig | None = None,
     ) -> None:
@@ -56,6 +59,7 @@ class OpenAIEmbedder:
         TEXT.check("model", model)
         self._timeout = config.timeout if timeout is None else timeout
         SECONDS.check("timeout", self._timeout)
+        self._max_retries = whole(0).check("max_retries", max_retries)
         path, mark, query = base_url.partition("?")
         self._url = f"{path.rstrip('/')}/embeddings{mark}{query}"
         self._sandbox = Sandbox(config.workspace, sandbox or config.sandbox)
@@ -85,25 +89,27 @@ class OpenAIEmbedder:
 
     async def _embed_batch(self, texts: Sequence[str]) -> Any:
         self._sandbox.require("network", self._url)
-        try:
-            with anyio.move_on_after(self._timeout):
-                return _vectors_in(await self._post(texts))
-        except HttpError as error:
-            raise _unavailable(f"The embedding request failed: {error}.") from None
+        with anyio.move_on_after(self._timeout):
+            return _vectors_in(await with_retries(lambda: self._post(texts), max_retries=self._max_retries))
         message = f"The embedding service did not answer within {self._timeout} s."
         raise RetrievalError(message, code="RETRIEVAL_TIMEOUT")
 
     async def _post(self, texts: Sequence[str]) -> bytes:
         if self._http is None:
-            raise _unavailable("The embedder is not open. Use it inside `async with OpenAIEmbedder(...)`.")
+            raise _Unavailable("The embedder is not open. Use it inside `async with OpenAIEmbedder(...)`.")
         body = dump_json({**self._fields, "input": texts})
-        async with self._http.stream("POST", self._url, headers=self._headers, content=body) as response:
-            if response.status == 200:
-                return await response.read(len(texts) * _REPLY_BYTES_PER_TEXT)
+        try:
+            async with self._http.stream("POST", self._url, headers=self._headers, content=body) as response:
+                if response.status == 200:
+                    return await response.read(len(texts) * _REPLY_BYTES_PER_TEXT)
+        except HttpError as error:
+            message = f"The embedding request failed: {error}."
+            raise _Unavailable(message, retryable=error.kind in ("connect", "broken")) from None
         # The body is not quoted: services echo the key and the texts in it.
         advice = _ADVICE.get(response.status, "An empty or overlong text is a common cause.")
-        if response.status == 429 or response.status >= 500:
-            raise _unavailable(f"The embedding service answered HTTP {response.status}. Try again later.")
+        if is_passing(response.status):
+            message = f"The embedding service answered HTTP {response.status}. Try again later."
+            raise _Unavailable(message, retryable=True, retry_after=retry_after(response.headers))
         raise RetrievalError(f"The embedding service answered HTTP {response.status}. {advice}")
 
 
@@ -116,5 +122,10 @@ def _vectors_in(reply: bytes) -> list[Any]:
         raise invalid_embedding("a reply that is not a numbered list of embeddings") from None
 
 
-def _unavailable(message: str) -> RetrievalError:
-    return RetrievalError(message, code="RETRIEVAL_PROVIDER_UNAVAILABLE")
+class _Unavailable(RetrievalError):
+    code = "RETRIEVAL_PROVIDER_UNAVAILABLE"
+
+    def __init__(self, message: str, *, retryable: bool = False, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.retry_after = retry_after

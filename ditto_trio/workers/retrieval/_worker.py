@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
+from ditto_trio._support.failures import Failures
 from ditto_trio.contracts import ConfigError, ContractError, DittoError, ErrorInfo, NodeResult, from_json
 from ditto_trio.runtime import WorkerContext, WorkerDefinition, define_worker
 
@@ -17,8 +18,6 @@ from ._contracts import (
     SearchProvider,
     ask_provider,
 )
-
-logger = logging.getLogger("ditto_trio.retrieval")
 
 _SHARED_CODES = ("INVALID_INPUT", "INVALID_EMBEDDING", "PERMISSION_DENIED")
 
@@ -65,9 +64,7 @@ def create_retrieval_worker(
             strategy, provider = _route(registry, input)
             output = await ask_provider(provider, replace(input, strategy=strategy), ctx)
         except Exception as error:
-            failure = _describe(error)
-            timed_out = failure.code == "RETRIEVAL_TIMEOUT"
-            return NodeResult(node=SEARCH.name, status="timeout" if timed_out else "failed", error=failure)
+            return _FAILURES.result(SEARCH.name, error)
         return NodeResult(node=SEARCH.name, status="success", output=output)
 
     return define_worker("RETRIEVAL", nodes={SEARCH: search}, concurrency=concurrency)
@@ -93,15 +90,17 @@ def _route(registry: Mapping[str, TargetProviders], input: SearchInput) -> tuple
     return strategy, entry.providers[strategy]
 
 
-def _describe(error: Exception) -> ErrorInfo:
-    if isinstance(error, TimeoutError):
-        return ErrorInfo(code="RETRIEVAL_TIMEOUT", message="The search backend did not answer in time.")
+def _code_of(error: DittoError) -> str:
     if isinstance(error, RetrievalError):
-        return ErrorInfo(code=error.code, message=str(error))
-    if isinstance(error, DittoError):
-        reason = error.code if error.code in _SHARED_CODES else "BACKEND_ERROR"
-        return ErrorInfo(code=f"RETRIEVAL_{reason}", message=str(error))
-    logger.error("%s failed in its backend", SEARCH.name, exc_info=error)
-    return ErrorInfo(
+        return error.code
+    return f"RETRIEVAL_{error.code}" if error.code in _SHARED_CODES else RetrievalError.code
+
+
+_FAILURES = Failures(
+    log=logging.getLogger("ditto_trio.retrieval"),
+    unexpected=ErrorInfo(
         code=RetrievalError.code, message="The search backend failed. The worker's log says why."
-    )
+    ),
+    timeout=ErrorInfo(code="RETRIEVAL_TIMEOUT", message="The search backend did not answer in time."),
+    code_of=_code_of,
+)

@@ -1,7 +1,7 @@
 import pytest
 
 from ditto_trio.config import load_config
-from ditto_trio.contracts import ConfigError, Message, Reference, from_json, to_json
+from ditto_trio.contracts import ConfigError, Media, Message, Reference, from_json, to_json
 from ditto_trio.runtime import Runtime
 from ditto_trio.workers import context
 from ditto_trio.workers.context import (
@@ -115,6 +115,14 @@ async def test_the_inline_limit_counts_bytes_and_spares_items_with_a_source():
     assert len((await call(LOAD, {"sources": spared}, policy=policy)).items) == 3
     with refused("INLINE_LIMIT_EXCEEDED", "'big' holds 7 bytes"):
         await call(LOAD, {"sources": [item("big", "ééx")]}, policy=policy)
+
+
+async def test_an_image_counts_as_an_image_and_not_by_its_bytes():
+    photo = Message(role="user", content=[Media(data=bytes(500_000), media_type="image/png")])
+    loaded = await call(LOAD, {"sources": [photo]})
+    for budget, kept in ((2000, 1), (1000, 0)):
+        selection = await call(context.SELECT, {"context": loaded, "purpose": "infer", "maxTokens": budget})
+        assert len(selection.context.items) == kept
 
 
 async def test_the_configured_policy_holds_unless_the_worker_has_its_own(tmp_path):

@@ -21,10 +21,12 @@ class Handler(BaseHTTPRequestHandler):
             self.rfile.read()  # until the client hangs up
             return
         data = [{"index": index, "embedding": [len(text), 1]} for index, text in enumerate(request["input"])]
-        status, body = self.server.reply or (200, json.dumps({"data": data[::-1]}).encode())
+        reply = self.server.troubles.pop() if self.server.troubles else self.server.reply
+        status, body = reply or (200, json.dumps({"data": data[::-1]}).encode())
         self.send_response(status)
         self.send_header("content-length", str(len(body) if body != b"huge" else 2**30))
         self.send_header("location", "/elsewhere")
+        self.send_header("retry-after", "0")
         self.end_headers()
         self.wfile.write(body)
 
@@ -36,6 +38,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.reply, server.origin = [], None, f"http://127.0.0.1:{server.server_port}"
+        server.troubles = []
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
         yield server
@@ -90,11 +93,18 @@ async def test_a_bad_reply_is_a_clear_error_without_the_key(server, reply, code,
             await embed(["a"])
     assert caught.value.code == code
     assert "hunter2" not in str(caught.value)
-    assert len(server.requests) <= 1
+    assert len(server.requests) <= (3 if reply[0] == 429 else 1)
+
+
+async def test_a_busy_service_is_asked_again_for_that_batch_only(server):
+    server.troubles = [(503, b""), (429, b""), None]
+    async with embedder(server.origin, batch_size=1) as embed:
+        assert await embed(["a", "bb"]) == [[1, 1], [2, 1]]
+    assert [request["input"] for *_, request in server.requests] == [["a"], ["bb"], ["bb"], ["bb"]]
 
 
 async def test_an_embedder_that_is_closed_or_has_no_server_says_so():
-    async with embedder(f"http://127.0.0.1:{free_port()}") as embed:
+    async with embedder(f"http://127.0.0.1:{free_port()}", max_retries=0) as embed:
         with pytest.raises(RetrievalError, match="refused"):
             await embed(["a"])
     with pytest.raises(RetrievalError, match="not open"):
