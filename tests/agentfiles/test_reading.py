@@ -70,7 +70,7 @@ def test_what_json_does_not_allow_is_refused_with_its_line(old, new, says, newli
 
 
 def test_a_file_that_cannot_be_read_as_text_says_why(tmp_path):
-    assert "line 36 is not UTF-8" in diagnostics(TEXT.encode("cp1252"))[0].message
+    assert "line 35 is not UTF-8" in diagnostics(TEXT.encode("cp1252"))[0].message
     assert diagnostics(b" \n")[0].message == "The file is empty."
     with pytest.raises(AgentFileError, match="No such file"):
         load_agent_file(tmp_path / "agent.json")

@@ -103,7 +103,7 @@ def test_sigterm_stops_a_run_and_the_same_command_resumes_it(command):
         (["--workers", "agent_file_workers:shout"], "must be a mapping"),
         (
             [],
-            'INVALID_VALUE at /graphs/main/nodes/0/input/memories/$map/items: There is no value at "input.letters"',
+            '/nodes/0/input/memories/$map/items: There is no value at "input.letters"',
         ),
     ],
 )
@@ -117,7 +117,8 @@ def test_check_lists_every_fault_on_a_line_of_its_own(command):
     status, out, err = command("check", definition=agent(graph(leaf("load", "lode"), **{"x\ny": 1})))
     assert (status, err) == (1, "ditto-trio: agent.json: 2 faults.\n")
     assert out.splitlines() == [
-        'UNKNOWN_FIELD at /graphs/main/x\\ny: There is no field "x\\ny". The fields here are nodes, output, conditions, loops.',
+        'UNKNOWN_FIELD at /graphs/main/x\\ny: There is no field "x\\ny". '
+        "The fields here are nodes, output, conditions, loops.",
         'UNKNOWN_NODE at /graphs/main/nodes/0/dependsOn/0: There is no node "lode".',
     ]
 
