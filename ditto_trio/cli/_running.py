@@ -83,7 +83,7 @@ async def _run(
 
 
 async def _mapping(target: str | None, stack: AsyncExitStack) -> dict[str, Any]:
-    found = {} if target is None else _find(target)
+    found: Any = {} if target is None else _find(target)
     if inspect.isasyncgenfunction(getattr(found, "__wrapped__", None)):
         found = await stack.enter_async_context(kept(found()))
     if not isinstance(found, Mapping):
