@@ -24,7 +24,7 @@ from ditto_trio.runtime import RunRecord, StopSignal, WorkerContext, WorkerDefin
 from ditto_trio.workers import context, infer, interaction, memory, retrieval
 
 from ._runs import store_at
-from ._serve import _find
+from ._target import find
 
 _BUILT_IN = ("context", "infer", "interaction", "memory", "retrieval")
 
@@ -83,7 +83,7 @@ async def _run(
 
 
 async def _mapping(target: str | None, stack: AsyncExitStack) -> dict[str, Any]:
-    found: Any = {} if target is None else _find(target)
+    found: Any = {} if target is None else find(target)
     if inspect.isasyncgenfunction(getattr(found, "__wrapped__", None)):
         found = await stack.enter_async_context(kept(found()))
     if not isinstance(found, Mapping):

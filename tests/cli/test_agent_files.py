@@ -12,7 +12,8 @@ from tests.support.agent_files import agent, call, graph, leaf, ref, repeat, whe
 WORKERS = """
 import os, signal
 from contextlib import asynccontextmanager
-from ditto_trio import SandboxPolicy, create_interaction_worker, create_runtime_services, tool, define_worker
+from ditto_trio import SandboxPolicy, create_interaction_worker, create_runtime_services, define_worker
+from ditto_trio.workers.interaction import tool
 
 @tool
 async def shout(text: str) -> str:
@@ -119,7 +120,7 @@ def test_check_lists_every_fault_on_a_line_of_its_own(command):
     assert out.splitlines() == [
         'UNKNOWN_FIELD at /graphs/main/x\\ny: There is no field "x\\ny". '
         "The fields here are nodes, output, conditions, loops.",
-        'UNKNOWN_NODE at /graphs/main/nodes/0/dependsOn/0: There is no node "lode".',
+        'UNKNOWN_NODE at /graphs/main/nodes/0/dependsOn/0: There is no node "lode". Did you mean "load"?',
     ]
 
 

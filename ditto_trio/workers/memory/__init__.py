@@ -24,9 +24,8 @@ from ._contracts import (
     UpdateInput,
     WriteInput,
 )
-from ._fields import Filter as SqlFilter
-from ._sql import Session as SqlSession
-from ._sql import SqlMemoryStore
+from ._fields import SqlFilter
+from ._sql import SqlMemoryStore, SqlSession
 from ._sqlite import SqliteMemoryStore
 from ._worker import create_memory_worker
 

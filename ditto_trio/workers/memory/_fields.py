@@ -38,7 +38,7 @@ def field_rows(key: str | None, metadata: JsonObject | None) -> set[tuple[bytes,
     return rows
 
 
-class Filter:
+class SqlFilter:
     """A checked filter. `sql(seq)` is its condition on the memory numbered `seq`, and takes `parameters`."""
 
     def __init__(self, filter: JsonObject | None) -> None:
@@ -99,7 +99,7 @@ class Pages:
     def __init__(self, filter: JsonObject | None, order_by: Sequence[OrderBy]) -> None:
         if len(order_by) > MAX_ORDER_FIELDS:
             raise ContractError(f"orderBy takes up to {MAX_ORDER_FIELDS} fields, not {len(order_by)}.")
-        self._filter = Filter(filter)
+        self._filter = SqlFilter(filter)
         self._names: list[bytes] = []
         self._descending: list[bool] = []
         # Every order ends with "created", which no two memories share, so that no later field matters.

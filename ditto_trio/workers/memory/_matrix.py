@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._embedding import Vector
-from ._fields import Filter
-from ._sql import Ranking, Session
+from ._fields import SqlFilter
+from ._sql import Ranking, SqlSession
 
 _FLOAT = np.dtype("<f4")
 _OVERSAMPLING = 20
@@ -34,7 +34,7 @@ class Matrix:
         self._serials = np.empty(0, np.int64)
         self._rows = np.empty((0, 0), _FLOAT)
 
-    def rank(self, db: Session, vector: Vector, filter: Filter, limit: int) -> Ranking:
+    def rank(self, db: SqlSession, vector: Vector, filter: SqlFilter, limit: int) -> Ranking:
         """Give the memories whose vectors are nearest, by cosine similarity."""
         self._load_new(db, len(vector))
         serials = self._serials[: self._count]
@@ -47,7 +47,7 @@ class Matrix:
             ranking = _look_up(db, serials[allowed], scores[allowed], filter, limit)
         return ranking[:limit]
 
-    def _load_new(self, db: Session, dimensions: int) -> None:
+    def _load_new(self, db: SqlSession, dimensions: int) -> None:
         newest = int(self._serials[self._count - 1]) if self._count else 0
         ((new,),) = db.execute("SELECT count(*) FROM ditto_memory_vectors WHERE serial > ?", [newest])
         if self._count + new > len(self._serials) or not self._count:
@@ -59,8 +59,8 @@ class Matrix:
             self._rows[self._count] = np.frombuffer(packed, _FLOAT)
             self._count += 1
 
-    def _drop_removed(self, db: Session) -> None:
-        kept = np.isin(self._serials[: self._count], _stored_serials(db, Filter(None)))
+    def _drop_removed(self, db: SqlSession) -> None:
+        kept = np.isin(self._serials[: self._count], _stored_serials(db, SqlFilter(None)))
         count = 0
         # Run by run, in place: a mask would copy the whole matrix.
         for start, end in np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2).tolist():
@@ -79,7 +79,7 @@ class Matrix:
 
 
 def _look_up(
-    db: Session, serials: NDArray[np.int64], scores: NDArray[np.float32], filter: Filter, count: int
+    db: SqlSession, serials: NDArray[np.int64], scores: NDArray[np.float32], filter: SqlFilter, count: int
 ) -> Ranking:
     """Of the `count` highest scores, give those whose memory exists and passes the filter."""
     best = _best(scores, count)
@@ -91,7 +91,7 @@ def _look_up(
     return [(seqs[serial], score) for serial, score in scored.items() if serial in seqs]
 
 
-def _stored_serials(db: Session, filter: Filter) -> NDArray[np.int64]:
+def _stored_serials(db: SqlSession, filter: SqlFilter) -> NDArray[np.int64]:
     # As one value, because a Python row for each serial costs more than the search.
     select = f"SELECT group_concat(v.serial) FROM ditto_memory_vectors v WHERE {filter.sql('v.seq')}"
     ((serials,),) = db.execute(select, filter.parameters)

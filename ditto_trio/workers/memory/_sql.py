@@ -25,7 +25,7 @@ from ._contracts import (
     WriteInput,
 )
 from ._embedding import BATCH_SIZE, Vector, embed_all, require_same_model
-from ._fields import Filter, Pages, field_rows, placeholders
+from ._fields import Pages, SqlFilter, field_rows, placeholders
 from ._words import index_terms, query_terms, text_of
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ _NAMES_PER_STATEMENT = 500
 _UNSTORABLE = "[\0\ud800-\udfff]"
 
 
-class Session(Protocol):
+class SqlSession(Protocol):
     """A connection inside a transaction. Parameters are written `?`."""
 
     def execute(self, sql: str, parameters: Sequence[Any] = ..., /) -> Iterable[Any]:
@@ -80,7 +80,7 @@ class SqlMemoryStore(ABC):
     async def get(self, input: GetInput, /) -> tuple[MemoryItem, ...]:
         """Give the memories that have one of the ids, then those that have one of the keys."""
 
-        def get(db: Session) -> tuple[MemoryItem, ...]:
+        def get(db: SqlSession) -> tuple[MemoryItem, ...]:
             found = _find(db, "id", input.ids or ()) | _find(db, "key", input.keys or ())
             return tuple(found.values())
 
@@ -90,7 +90,7 @@ class SqlMemoryStore(ABC):
         """Give one page of the memories that match a filter, oldest first unless ordered otherwise."""
         pages, limit = Pages(input.filter, input.order_by or ()), input.limit or 100
 
-        def query(db: Session) -> QueryOutput:
+        def query(db: SqlSession) -> QueryOutput:
             rows = list(db.execute(*pages.statement(input.cursor, limit + 1)))
             cursor = pages.cursor(rows[limit - 1][4:]) if len(rows) > limit else None
             return QueryOutput(items=tuple(_item(*row[:4]) for row in rows[:limit]), next_cursor=cursor)
@@ -99,7 +99,7 @@ class SqlMemoryStore(ABC):
 
     async def search(self, input: SearchInput, /) -> tuple[MemorySearchResult, ...]:
         """Rank memories by `"keyword"`, or, with an embedder, by `"hybrid"` (its default) or `"vector"`."""
-        strategy, filter, limit = self._strategy(input), Filter(input.filter), input.limit or 10
+        strategy, filter, limit = self._strategy(input), SqlFilter(input.filter), input.limit or 10
         text = text_of(to_json(input.query))
         depth = max(limit, _HYBRID_CANDIDATES) if strategy == "hybrid" else limit
         vectors = []
@@ -107,7 +107,7 @@ class SqlMemoryStore(ABC):
             vectors = await self._vectors([text])
             await self._embed_the_rest()
 
-        def search(db: Session) -> tuple[MemorySearchResult, ...]:
+        def search(db: SqlSession) -> tuple[MemorySearchResult, ...]:
             rankings = []
             if strategy != "vector" and (terms := query_terms(text)):
                 rankings.append(self._rank_by_words(db, terms, filter, depth))
@@ -131,7 +131,7 @@ class SqlMemoryStore(ABC):
                 )
         vectors = await self._vectors(text_of(to_json(draft.content)) for draft in drafts)
 
-        def write(db: Session) -> tuple[MemoryItem, ...]:
+        def write(db: SqlSession) -> tuple[MemoryItem, ...]:
             rows = [(str(uuid.uuid4()), d.key, _dump(d.content), _dump(d.metadata)) for d in drafts]
             db.executemany(
                 "INSERT INTO ditto_memories (id, key, content, metadata) VALUES (?, ?, ?, ?) "
@@ -157,7 +157,7 @@ class SqlMemoryStore(ABC):
         relabelled = [entry for entry in entries if entry.metadata is not None]
         vectors = await self._vectors(text_of(to_json(entry.content)) for entry in rewritten)
 
-        def update(db: Session) -> tuple[MemoryItem, ...]:
+        def update(db: SqlSession) -> tuple[MemoryItem, ...]:
             ids = [entry.id for entry in entries]
             existing = {id for (id,) in self._lock(db, "id", "id", ids)}
             if missing := [id for id in ids if id not in existing]:
@@ -182,7 +182,7 @@ class SqlMemoryStore(ABC):
     async def delete(self, input: DeleteInput, /) -> DeleteOutput:
         """Remove those of the memories that exist, and give their ids."""
 
-        def delete(db: Session) -> DeleteOutput:
+        def delete(db: SqlSession) -> DeleteOutput:
             existing = {id for (id,) in self._lock(db, "id", "id", input.ids)}
             deleted = tuple(id for id in dict.fromkeys(input.ids) if id in existing)
             db.executemany("DELETE FROM ditto_memories WHERE id = ?", [(id,) for id in deleted])
@@ -218,19 +218,19 @@ class SqlMemoryStore(ABC):
     async def _embed_rows(self, rows: list[tuple[int, str]]) -> None:
         vectors = await self._vectors(text_of(json.loads(content)) for _, content in rows)
 
-        def store(db: Session) -> None:
+        def store(db: SqlSession) -> None:
             # A memory that changed while the embedder ran must not get its old text's vector.
             current = set(self._lock(db, "seq, content", "seq", [seq for seq, _ in rows]))
             self._index_vectors(db, {r[0]: v for r, v in zip(rows, vectors, strict=True) if r in current})
 
         await self._write(store)
 
-    def _index_content(self, db: Session, items: dict[int, MemoryItem], vectors: list[Vector]) -> None:
+    def _index_content(self, db: SqlSession, items: dict[int, MemoryItem], vectors: list[Vector]) -> None:
         self._put_words(db, [(seq, index_terms(text_of(item.content))) for seq, item in items.items()])
         if vectors:
             self._index_vectors(db, dict(zip(items, vectors, strict=True)))
 
-    def _index_vectors(self, db: Session, vectors: dict[int, Vector]) -> None:
+    def _index_vectors(self, db: SqlSession, vectors: dict[int, Vector]) -> None:
         if not vectors:
             return
         dimensions = len(next(iter(vectors.values())))
@@ -240,14 +240,14 @@ class SqlMemoryStore(ABC):
         self._put_vectors(db, vectors)
         db.executemany("UPDATE ditto_memories SET embedded = TRUE WHERE seq = ?", [(s,) for s in vectors])
 
-    def _check_model(self, db: Session, dimensions: int | None = None) -> bool:
+    def _check_model(self, db: SqlSession, dimensions: int | None = None) -> bool:
         """Raise if the stored vectors are another model's, and say whether there are any."""
         for stored in db.execute("SELECT name, dimensions FROM ditto_memory_model"):
             require_same_model(stored, self._model, dimensions)
             return True
         return False
 
-    def _lock(self, db: Session, columns: str, by: str, names: Sequence[Any]) -> Iterator[Any]:
+    def _lock(self, db: SqlSession, columns: str, by: str, names: Sequence[Any]) -> Iterator[Any]:
         """Give `columns` of the named memories, which no other writer can then change."""
         # In one order, so that two batches seldom wait for each other.
         return _select(db, columns, by, sorted(names), f"ORDER BY {by} {self._FOR_UPDATE}")
@@ -259,20 +259,20 @@ class SqlMemoryStore(ABC):
     @abstractmethod
     async def _close(self) -> None: ...
     @abstractmethod
-    async def _read(self, body: Callable[[Session], T]) -> T: ...
+    async def _read(self, body: Callable[[SqlSession], T]) -> T: ...
     @abstractmethod
-    async def _write(self, body: Callable[[Session], T]) -> T: ...
+    async def _write(self, body: Callable[[SqlSession], T]) -> T: ...
     @abstractmethod
-    def _put_words(self, db: Session, words: list[tuple[int, str]]) -> None: ...
+    def _put_words(self, db: SqlSession, words: list[tuple[int, str]]) -> None: ...
     @abstractmethod
-    def _put_vectors(self, db: Session, vectors: dict[int, Vector]) -> None: ...
+    def _put_vectors(self, db: SqlSession, vectors: dict[int, Vector]) -> None: ...
     @abstractmethod
-    def _rank_by_words(self, db: Session, terms: list[str], filter: Filter, limit: int) -> Ranking: ...
+    def _rank_by_words(self, db: SqlSession, terms: list[str], filter: SqlFilter, limit: int) -> Ranking: ...
     @abstractmethod
-    def _rank_by_vector(self, db: Session, vector: Vector, filter: Filter, limit: int) -> Ranking: ...
+    def _rank_by_vector(self, db: SqlSession, vector: Vector, filter: SqlFilter, limit: int) -> Ranking: ...
 
 
-def _select(db: Session, columns: str, by: str, names: Sequence[Any], suffix: str = "") -> Iterator[Any]:
+def _select(db: SqlSession, columns: str, by: str, names: Sequence[Any], suffix: str = "") -> Iterator[Any]:
     storable = [name for name in names if not (isinstance(name, str) and re.search(_UNSTORABLE, name))]
     for start in range(0, len(storable), _NAMES_PER_STATEMENT):
         some = storable[start : start + _NAMES_PER_STATEMENT]
@@ -280,13 +280,13 @@ def _select(db: Session, columns: str, by: str, names: Sequence[Any], suffix: st
         yield from list(db.execute(f"SELECT {columns} FROM ditto_memories WHERE {where} {suffix}", some))
 
 
-def _find(db: Session, by: str, names: Sequence[Any]) -> dict[int, MemoryItem]:
+def _find(db: SqlSession, by: str, names: Sequence[Any]) -> dict[int, MemoryItem]:
     """Give the named memories that exist, by their `seq`, in the order of `names`."""
     rows = {row[0]: row[1:] for row in _select(db, f"{by}, seq, id, key, content, metadata", by, names)}
     return {rows[name][0]: _item(*rows[name][1:]) for name in names if name in rows}
 
 
-def _index_fields(db: Session, items: dict[int, MemoryItem]) -> None:
+def _index_fields(db: SqlSession, items: dict[int, MemoryItem]) -> None:
     db.executemany(
         "INSERT INTO ditto_memory_fields (seq, name, value) VALUES (?, ?, ?)",
         [(seq, *row) for seq, item in items.items() for row in field_rows(item.key, item.metadata)],

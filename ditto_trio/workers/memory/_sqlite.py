@@ -10,8 +10,8 @@ from ditto_trio.contracts import Embedder
 
 from ._contracts import MemoryStoreError
 from ._embedding import Vector
-from ._fields import Filter
-from ._sql import Ranking, Session, SqlMemoryStore
+from ._fields import SqlFilter
+from ._sql import Ranking, SqlMemoryStore, SqlSession
 
 T = TypeVar("T")
 
@@ -82,22 +82,22 @@ class SqliteMemoryStore(SqlMemoryStore):
         if self._embed is not None:
             self._matrix.clear()
 
-    async def _read(self, body: Callable[[Session], T]) -> T:
+    async def _read(self, body: Callable[[SqlSession], T]) -> T:
         return await self._database.read(body)
 
-    async def _write(self, body: Callable[[Session], T]) -> T:
+    async def _write(self, body: Callable[[SqlSession], T]) -> T:
         return await self._database.write(body)
 
-    def _put_words(self, db: Session, words: list[tuple[int, str]]) -> None:
+    def _put_words(self, db: SqlSession, words: list[tuple[int, str]]) -> None:
         db.executemany("INSERT OR REPLACE INTO ditto_memory_words (rowid, words) VALUES (?, ?)", words)
 
-    def _put_vectors(self, db: Session, vectors: dict[int, Vector]) -> None:
+    def _put_vectors(self, db: SqlSession, vectors: dict[int, Vector]) -> None:
         from ._matrix import pack
 
         rows = ((seq, pack(vector)) for seq, vector in vectors.items())
         db.executemany("INSERT OR REPLACE INTO ditto_memory_vectors (seq, vector) VALUES (?, ?)", rows)
 
-    def _rank_by_words(self, db: Session, terms: list[str], filter: Filter, limit: int) -> Ranking:
+    def _rank_by_words(self, db: SqlSession, terms: list[str], filter: SqlFilter, limit: int) -> Ranking:
         # Terms are letters and digits only, so quotes make them data.
         match = " OR ".join(f'"{term}"' for term in terms)
         statement = f"""
@@ -106,5 +106,5 @@ class SqliteMemoryStore(SqlMemoryStore):
             ORDER BY score DESC, w.rowid LIMIT ?"""
         return list(db.execute(statement, [match, *filter.parameters, limit]))
 
-    def _rank_by_vector(self, db: Session, vector: Vector, filter: Filter, limit: int) -> Ranking:
+    def _rank_by_vector(self, db: SqlSession, vector: Vector, filter: SqlFilter, limit: int) -> Ranking:
         return self._matrix.rank(db, vector, filter, limit)
