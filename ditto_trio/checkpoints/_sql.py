@@ -4,7 +4,7 @@ Every write begins by changing the run's row. That checks the claim, and makes o
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from types import TracebackType
 from typing import Any, ClassVar, Literal, NoReturn, Protocol, Self, TypeVar
@@ -145,7 +145,7 @@ class SqlCheckpointStore(CheckpointStore, ABC):
         return await self.transact(claim)
 
     async def write(self, run_id: str, owner: str, lease: float, entries: Mapping[str, str | None]) -> None:
-        if not await self._renew_and_set(run_id, owner, lease, entries):
+        if not await self.write_many([(run_id, owner, entries)], lease, wait=True):
             raise CheckpointError(
                 f"Run {run_id!r} was taken over or deleted while this process stalled for longer than "
                 "its lease. Move work that blocks the event loop to a thread, or raise lease=.",
@@ -165,12 +165,15 @@ class SqlCheckpointStore(CheckpointStore, ABC):
 
         return await self.transact(add)
 
-    async def _renew_and_set(
-        self, run_id: str, owner: str, lease: float, entries: Mapping[str, str | None]
-    ) -> bool:
-        """Make a write, and say whether `owner` still had the claim."""
+    async def write_many(
+        self, writes: Sequence[tuple[str, str, Mapping[str, str | None]]], lease: float, *, wait: bool = False
+    ) -> Set[str]:
+        """Make a write for each `(run_id, owner, entries)` in one transaction, and give the ids written to.
 
-        def write(sql: Sql) -> bool:
+        It leaves out runs whose claim is lost and, unless told to `wait`, those that another is changing.
+        """
+
+        def write(sql: Sql, run_id: str, owner: str, entries: Mapping[str, str | None]) -> bool:
             if not sql(_RENEW, lease, run_id, owner).rowcount:
                 return False
             for key, value in entries.items():
@@ -180,7 +183,7 @@ class SqlCheckpointStore(CheckpointStore, ABC):
                     sql(_SET, run_id, key, value)
             return True
 
-        return await self.transact(write)
+        return await self.transact(lambda sql: {each[0] for each in writes if write(sql, *each)})
 
     async def _write(self, body: Callable[[Any], T]) -> T:
         return await self._database.write_briefly(body)

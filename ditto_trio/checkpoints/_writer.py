@@ -11,6 +11,7 @@ Invariants:
    process gives the run up, by its own clock, before the store could give it to another.
 """
 
+import math
 import random
 import time
 import uuid
@@ -84,7 +85,7 @@ class Writer:
         self._on_failure = on_failure
         with anyio.CancelScope(shield=True):
             async with anyio.create_task_group() as group:
-                group.start_soon(self._watch_the_clock)  # in a task of its own, because a write may hang
+                group.start_soon(self._keep_time)  # in a task of its own, because a write may hang
                 await self._write_until_closed()
                 group.cancel_scope.cancel()
             status = "failed" if self._pending else self._status
@@ -101,8 +102,7 @@ class Writer:
     async def _write_until_closed(self) -> None:
         last = False
         while not last:
-            with anyio.move_on_after(self._renewal_interval):
-                await self._wanted.wait()
+            await self._wanted.wait()
             await self._linger()
             self._wanted, last = anyio.Event(), self._closing
             if self._pending or not last:
@@ -172,10 +172,11 @@ class Writer:
         await write.wait()
         self._check_the_clock()  # the process may have been frozen since, and a step is about to start
 
-    async def _watch_the_clock(self) -> None:
-        while self._check_the_clock():
-            left = max(self._trusted_until - _now(), 0)
+    async def _keep_time(self) -> None:
+        while True:
+            left = max(self._trusted_until - _now(), 0) if self._check_the_clock() else math.inf
             await anyio.sleep(min(left, self._renewal_interval))
+            self._wanted.set()  # a write renews the claim, even one with no changes
 
     def _check_the_clock(self) -> bool:
         """Give the run up if its claim is about to lapse. Say whether it is still ours."""

@@ -33,7 +33,7 @@ from ._table import OWNER_DIED
 _MOST_CRASHES = 3
 _LONGEST_BACKOFF = 600.0
 _LONGEST_ERROR = 2000
-_NEVER_RETRIED = {"RUN_CHANGED", "LOOP_LIMIT"}
+_NEVER_RETRIED = {"RUN_CHANGED", "LOOP_LIMIT", "MAX_STEPS", "MAX_TOKENS", "MAX_COST", "TOO_MANY_RETRIES"}
 
 
 class Attempt:
@@ -120,7 +120,9 @@ class Attempt:
             steps = (await self._checkpoint.inspect()).steps
         except CheckpointError:
             return True
-        return any(not step.idempotent and step.status not in ("succeeded", "paused") for step in steps)
+        return any(
+            step.status in ("running", "failed") and not (step.idempotent or step.abandoned) for step in steps
+        )
 
     def _backoff(self, failures: int) -> float:
         longest = min(

@@ -28,7 +28,15 @@ _DUE = f"""
     SELECT {_COLUMNS} FROM {JOINED}
     WHERE job.driver = ? AND job.name = ? AND coalesce(job.version, ?) = ? AND job.due_at <= {{now}}
         AND {FREE}"""
-_OURS = f"SELECT job.wakes, job.stop_grace FROM {JOINED} WHERE run.id = ? AND run.owner = ? {{for_update}}"
+_REST = """
+    WITH given (id, status, delay, failures, result, error, code, crashes) AS ({given})
+    UPDATE ditto_jobs SET status = given.status, due_at = {now} + CAST(given.delay AS DOUBLE PRECISION),
+        failures = given.failures, result = given.result, error = given.error, code = given.code,
+        crashes = given.crashes, changed_at = {now}
+    FROM given WHERE run_id = given.id"""
+_RELEASE = """
+    UPDATE ditto_runs SET owner = NULL, updated_at = {now},
+        status = (SELECT replace(status, 'sleeping', 'paused') FROM ditto_jobs WHERE run_id = id)"""
 _OWN = "UPDATE ditto_runs SET owner = ?, lapses_at = {now} + ?, updated_at = {now}"
 _WAITING = ("paused", "sleeping", "unknown")
 
@@ -102,29 +110,38 @@ async def claim_for_caller(table: Table, run_id: str, name: str, lease: float, c
     return await table.transact(claim)
 
 
-async def give_back(table: Table, claim: Claim, ending: Ending) -> None:
-    """Release a run, unless another has taken it over. Doing so twice is harmless."""
+async def give_back(table: Table, endings: Sequence[tuple[Claim, Ending]], *, wait: bool = False) -> set[str]:
+    """Release the runs that are still ours, and give their ids. Doing so twice is harmless.
 
-    def give_back(sql: Sql) -> None:
-        for wakes, stop_grace in sql(_OURS, claim.run_id, claim.owner).fetchall():
-            final = ending
+    Unless told to `wait`, this leaves out those that another is changing.
+    """
+
+    def give_back(sql: Sql) -> set[str]:
+        by_id = {claim.run_id: (claim, ending) for claim, ending in endings}
+        find = f"SELECT run.id, run.owner, job.wakes, job.stop_grace FROM {JOINED} WHERE run.id IN ({marks(endings)})"
+        rows = []
+        for run_id, owner, wakes, stop_grace in sql(
+            f"{find} {'{for_update}' if wait else '{skip_locked}'}", *by_id
+        ):
+            claim, ending = by_id[run_id]
+            crashes = claim.crashes if ending.status == "queued" else 0
             if stop_grace is not None and ending.status != "finished":
-                final = ending._replace(status="stopped", delay=None)
+                ending = ending._replace(status="stopped", delay=None)
             elif wakes != claim.wakes and ending.status in _WAITING:
-                final = ending._replace(status="queued", delay=0)
-            sql(
-                "UPDATE ditto_runs SET owner = NULL, status = ?, updated_at = {now} WHERE id = ?",
-                *("paused" if final.status == "sleeping" else final.status, claim.run_id),
-            )
-            sql(
-                "UPDATE ditto_jobs SET status = ?, due_at = {now} + ?, failures = ?, result = ?, error = ?, "
-                "code = ?, crashes = ?, changed_at = {now} WHERE run_id = ?",
-                *(*final, claim.crashes if ending.status == "queued" else 0, claim.run_id),
-            )
-            if final.delay == 0:
-                table.notify(sql, "work")
+                ending = ending._replace(status="queued", delay=0)
+            if owner == claim.owner:
+                rows.append((run_id, ending, crashes))
+        if rows:
+            given = "VALUES " + ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(rows))
+            ids = [run_id for run_id, _, _ in rows]
+            values = [value for run_id, ending, crashes in rows for value in (run_id, *ending, crashes)]
+            sql(_REST.replace("{given}", given) + f" AND run_id IN ({marks(ids)})", *values, *ids)
+            sql(f"{_RELEASE} WHERE id IN ({marks(ids)})", *ids)
+        if any(ending.delay == 0 for _, ending, _ in rows):
+            table.notify(sql, "work")
+        return {run_id for run_id, _, _ in rows}
 
-    await table.transact(give_back)
+    return await table.transact(give_back)
 
 
 async def stops_for(table: Table, run_ids: Sequence[str]) -> dict[str, float]:

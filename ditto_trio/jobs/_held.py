@@ -3,15 +3,16 @@
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import anyio
 
-from ditto_trio._support.waiting import run_despite_cancel
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, CheckpointStore, RunStatus
 from ditto_trio.contracts import DittoError
 from ditto_trio.runtime import StopSignal
 
+from ._batches import Batches
 from ._claims import Claim, Ending, give_back, stops_for
 from ._table import Table
 
@@ -22,6 +23,8 @@ POLL_INTERVALS = {"sqlite": 0.05, "postgres": 0.2}
 
 _STOP_POLL_INTERVAL = 0.2
 _RETRY_INTERVAL = 0.1
+_SHORTEST_PATIENCE = 2.0
+_LARGEST_SHARED = 2**17  # characters that one run may add to a batch
 
 
 def is_outage(error: DittoError) -> bool:
@@ -64,15 +67,16 @@ class HeldRun:
     alone. That lets one transaction release the run, store its result and say when it is next due.
     """
 
-    def __init__(self, table: Table, claimed: Claim, lease: float) -> None:
+    def __init__(self, holder: "HeldRuns", claimed: Claim) -> None:
         self.claimed = claimed
         self.signal = StopSignal()
         self.renewed_at = anyio.current_time()
         self.changes = 0
         self.before_write: Callable[[], Awaitable[object]] | None = None
         self.released_as: RunStatus | None = None
-        self._table = table
-        self._lease = lease
+        self._holder = holder
+        self._table = holder.table
+        self._lease = holder.lease
         self._unread: Mapping[str, str] | None = claimed.entries
 
     def __getattr__(self, name: str) -> Any:
@@ -93,7 +97,9 @@ class HeldRun:
         if entries and self.before_write is not None:
             await self.before_write()
         self.renewed_at = anyio.current_time()
-        await self._table.store.write(run_id, self.claimed.owner, lease, entries)
+        shares = sum(len(text or "") for text in entries.values()) <= _LARGEST_SHARED
+        if not (shares and await self._holder.writes.join(run_id, (run_id, self.claimed.owner, entries))):
+            await self._table.store.write(run_id, self.claimed.owner, lease, entries)
         self.changes += len(entries)
 
     async def release(self, run_id: str, owner: str, status: RunStatus | None) -> None:
@@ -101,21 +107,19 @@ class HeldRun:
 
     async def give_back(self, ending: Ending) -> None:
         """End the claim, even during a cancellation. If the store stays away, the claim lapses instead."""
-
-        async def keep_trying() -> None:
-            with anyio.move_on_after(max(self._lease, 1)):
-                while True:
-                    try:
-                        return await give_back(self._table, self.claimed, ending)
-                    except CheckpointError as error:
-                        if not is_outage(error):
-                            raise
-                    await anyio.sleep(_RETRY_INTERVAL)
-            logger.warning(
-                "Run %r could not be given back, so it will be taken up again", self.claimed.run_id
-            )
-
-        await run_despite_cancel(keep_trying)
+        run_id, item = self.claimed.run_id, (self.claimed, ending)
+        with anyio.move_on_after(max(self._lease, _SHORTEST_PATIENCE), shield=True):
+            if len(ending.result or "") <= _LARGEST_SHARED and await self._holder.endings.join(run_id, item):
+                return
+            while True:
+                try:
+                    await give_back(self._table, [item], wait=True)
+                    return
+                except CheckpointError as error:
+                    if not is_outage(error):
+                        raise
+                await anyio.sleep(_RETRY_INTERVAL)
+        logger.warning("Run %r could not be given back, so it will be taken up again", run_id)
 
 
 class HeldRuns:
@@ -124,11 +128,15 @@ class HeldRuns:
     def __init__(self, table: Table, lease: float) -> None:
         self.runs: set[HeldRun] = set()
         self.watch = Chore("look for stops", min(_STOP_POLL_INTERVAL, lease / 6), self._look)
-        self._table = table
-        self._lease = lease
+        self.table = table
+        self.lease = lease
+        self.writes = Batches[tuple[str, str, Mapping[str, str | None]]](
+            partial(table.store.write_many, lease=lease)
+        )
+        self.endings = Batches[tuple[Claim, Ending]](partial(give_back, table))
 
     def add(self, claim: Claim) -> HeldRun:
-        self.runs.add(run := HeldRun(self._table, claim, self._lease))
+        self.runs.add(run := HeldRun(self, claim))
         return run
 
     @asynccontextmanager
@@ -141,15 +149,15 @@ class HeldRuns:
     async def _look(self) -> None:
         if not (runs := [*self.runs]):
             return
-        graces = await stops_for(self._table, [run.claimed.run_id for run in runs])
+        graces = await stops_for(self.table, [run.claimed.run_id for run in runs])
         for run in runs:
             if run.claimed.run_id in graces:
                 run.signal.stop(graces[run.claimed.run_id])
         for run in runs:
             # A checkpoint renews the claim more often than this, but only during its call.
-            if run in self.runs and anyio.current_time() - run.renewed_at > self._lease / 2:
+            if run in self.runs and anyio.current_time() - run.renewed_at > self.lease / 2:
                 try:
-                    await run.write(run.claimed.run_id, run.claimed.owner, self._lease, {})
+                    await run.write(run.claimed.run_id, run.claimed.owner, self.lease, {})
                 except CheckpointError as error:
                     if error.code != "CLAIM_LOST":
                         raise

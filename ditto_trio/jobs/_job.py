@@ -11,17 +11,12 @@ from types import GenericAlias, SimpleNamespace
 from typing import Any, TypeAlias
 
 from ditto_trio._support.rules import DELAY, LIMIT, Rule
+from ditto_trio.agents import Agent
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, StoredStep
-from ditto_trio.contracts import ConfigError, ContractError, JsonValue, Media, from_json, to_json
+from ditto_trio.contracts import ConfigError, ContractError, JsonValue, Media, Message, from_json, to_json
 from ditto_trio.runtime import Plan, Runtime
 
-
-@typing.runtime_checkable
-class Agent(typing.Protocol):
-    async def run(self, prompt: Any, **options: Any) -> Any: ...
-
-
-Target: TypeAlias = Callable[..., Awaitable[Any]] | Agent
+Target: TypeAlias = Callable[..., Awaitable[Any]] | Agent[Any, Any]
 
 NAME = Rule(
     "a non-blank string of at most 150 printable characters",
@@ -41,6 +36,9 @@ class Job:
     it gives goes to the agent, or to the function's parameter named `deps`. A failed run gets `attempts` in
     all, `backoff` seconds apart at first and then twice as long each time. `on_unknown(checkpoint, step)` may
     settle or retry a step that is in doubt, before a person has to. `max_graphs` is as for `Runtime.plan`.
+
+    An agent runs on the worker's runtime, whose sandbox must allow its tools and its model. With
+    `own_runtime` it opens one of its own, as `Agent.run` does by default.
     """
 
     target: Target
@@ -51,6 +49,7 @@ class Job:
     backoff: float = 1.0
     on_unknown: Callable[[Checkpoint, StoredStep], Awaitable[object]] | None = None
     max_graphs: float | None = None
+    own_runtime: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, Agent) and not callable(self.target):
@@ -106,7 +105,8 @@ class NamedJob:
     async def call(self, runtime: Runtime, arguments: dict[str, Any], deps: Any, **options: Any) -> Any:
         target = self.job.target
         if isinstance(target, Agent):
-            return (await target.run(arguments["prompt"], deps=deps, on=runtime, **options)).output
+            on = None if self.job.own_runtime else runtime
+            return (await target.run(arguments["prompt"], deps=deps, on=on, **options)).output
 
         async def run(plan: Plan) -> Any:
             call = self._signature.bind_partial()
@@ -133,7 +133,7 @@ class NamedJob:
         return GenericAlias(tuple, (hint, ...)) if parameter.kind is parameter.VAR_POSITIONAL else hint
 
 
-async def _prompted(plan: Plan, prompt: str | list[str | Media]) -> None:
+async def _prompted(plan: Plan, prompt: str | list[str | Media] | Message | list[Message]) -> None:
     """Stands for an agent, to say what input it takes."""
 
 

@@ -13,6 +13,7 @@ import anyio
 
 from ditto_trio._support.kept import kept
 from ditto_trio._support.rules import DELAY, SECONDS, Rule, whole
+from ditto_trio._support.waiting import run_despite_cancel
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, SqlCheckpointStore
 from ditto_trio.contracts import ConfigError, DittoError, JsonValue, RunStoppedError, from_json
 from ditto_trio.runtime import Runtime
@@ -172,9 +173,8 @@ class JobQueue:
                 yield DrivenRun(run.checkpoint(), run.signal)
         finally:
             status = run.released_as or run.claimed.status
-            await run.give_back(
-                Ending("queued" if status == "interrupted" or status == "running" else status)
-            )
+            ending = Ending("queued" if status == "interrupted" or status == "running" else status)
+            await run_despite_cancel(lambda: run.give_back(ending))
 
     @overload
     async def result(self, run_id: str, *, type: type[T]) -> T: ...

@@ -16,6 +16,7 @@ from ._contracts import Schedule
 from ._table import Table, marks
 
 _WHICH = "WHERE driver = ? AND id = ?"
+_FIND = f"SELECT name, input, cron, timezone, next_at, {{now}} FROM ditto_schedules {_WHICH} {{for_update}}"
 
 
 def next_time(cron: str, timezone: str, after: float) -> float | None:
@@ -79,8 +80,7 @@ async def fire(table: Table, id: str) -> tuple[str, float] | None:
     """Start a schedule's run if it is due. Give its job's name and the seconds until it is next due."""
 
     def fire(sql: Sql) -> tuple[str, float] | None:
-        find = f"SELECT name, input, cron, timezone, next_at, {{now}} FROM ditto_schedules {_WHICH} {{for_update}}"
-        for name, input, cron, timezone, next_at, now in sql(find, table.driver, id).fetchall():
+        for name, input, cron, timezone, next_at, now in sql(_FIND, table.driver, id).fetchall():
             if next_at <= now:
                 moment = datetime.datetime.fromtimestamp(next_at, datetime.UTC)
                 table.insert(sql, f"{id}@{moment:%Y-%m-%dT%H:%M:%SZ}", name, input)

@@ -70,4 +70,7 @@ _POSTGRES_1 = (
     f"CREATE TRIGGER {_ON_DECISION_1} EXECUTE FUNCTION ditto_wake_by_id()",
 )
 
-MIGRATIONS = {"sqlite": [(*_TABLES_1, *_SQLITE_1)], "postgres": [(*_TABLES_1, *_POSTGRES_1)]}
+MIGRATIONS: dict[str, list[tuple[str, ...]]] = {
+    "sqlite": [(*_TABLES_1, *_SQLITE_1)],
+    "postgres": [(*_TABLES_1, *_POSTGRES_1)],
+}

@@ -36,7 +36,8 @@ def find_programs():
 
 
 class PostgresServer:
-    def __init__(self):
+    def __init__(self, *, fsync=False):
+        self._fsync = fsync
         self._programs = find_programs()
         self._folder = Path(tempfile.mkdtemp(prefix="ditto-postgres-"))
         self._process = None
@@ -59,7 +60,7 @@ class PostgresServer:
         settings = [
             "listen_addresses=127.0.0.1",
             "unix_socket_directories=",
-            "fsync=off",
+            f"fsync={self._fsync}",
             "shared_buffers=32MB",
         ]
         options = [f"--{setting}" for setting in [*settings, f"port={self.port}", "deadlock_timeout=100ms"]]

@@ -1,7 +1,7 @@
 """Durable runs in PostgreSQL."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NoReturn, TypeVar
 
 import anyio
@@ -24,21 +24,26 @@ _VERSION_1 = (
 )
 _FORMAT = Format("checkpoint store", [_VERSION_1])
 
-# The whole of a write in one statement: it is the commonest, and a frozen process cannot stall inside it.
+# Whole writes in one statement: they are the commonest, and a frozen process cannot stall inside one.
+# Each run is looked up by itself, so that the plan is the same whatever the sizes of the tables.
 _WRITE = """
-    WITH claim AS (
-        UPDATE ditto_runs SET lapses_at = {now} + ?, updated_at = {now} WHERE id = ? AND owner = ?
-        RETURNING id
+    WITH owned AS (
+        SELECT run.id, given.entries FROM json_to_recordset(?::json) AS given (id text, owner text, entries json),
+        LATERAL (SELECT id FROM ditto_runs WHERE id = given.id AND owner = given.owner {lock}) AS run
+    ), renewed AS (
+        UPDATE ditto_runs SET lapses_at = {now} + ?, updated_at = {now}
+        WHERE id = ANY (ARRAY (SELECT id FROM owned))
     ), changes AS (
-        SELECT id, key, value FROM claim, json_each_text(?::json)
+        SELECT id, key, value FROM owned, json_each_text(entries)
     ), removed AS (
-        DELETE FROM ditto_run_entries AS entry USING changes
-        WHERE changes.value IS NULL AND entry.run_id = changes.id AND entry.key = changes.key
+        DELETE FROM ditto_run_entries
+        WHERE run_id = ANY (ARRAY (SELECT id FROM changes WHERE value IS NULL))
+            AND (run_id, key) IN (SELECT id, key FROM changes WHERE value IS NULL)
     ), stored AS (
         INSERT INTO ditto_run_entries SELECT * FROM changes WHERE value IS NOT NULL
         ON CONFLICT (run_id, key) DO UPDATE SET value = excluded.value
     )
-    SELECT id FROM claim"""
+    SELECT id FROM owned"""
 
 _SPELLINGS = {
     "?": "%s",
@@ -68,14 +73,19 @@ class PostgresCheckpointStore(SqlCheckpointStore):
             await self._pool.listen(channel, hear)
             await anyio.sleep(_LISTEN_AGAIN_AFTER)
 
-    async def _renew_and_set(
-        self, run_id: str, owner: str, lease: float, entries: Mapping[str, str | None]
-    ) -> bool:
-        def write(connection: Connection) -> bool:
-            changes = json.dumps(dict(entries), ensure_ascii=False)
-            return bool(
-                connection.execute(self._in_dialect(_WRITE), (lease, run_id, owner, changes)).rowcount
+    async def write_many(
+        self, writes: Sequence[tuple[str, str, Mapping[str, str | None]]], lease: float, *, wait: bool = False
+    ) -> Set[str]:
+        """Make the writes of several runs in one statement, and give the ids of those that were made."""
+
+        def write(connection: Connection) -> Set[str]:
+            given = [{"id": id, "owner": owner, "entries": dict(entries)} for id, owner, entries in writes]
+            statement = self._in_dialect(
+                _WRITE.replace("{lock}", "{for_update}" if wait else "{skip_locked}")
             )
+            return {
+                id for (id,) in connection.execute(statement, (json.dumps(given, ensure_ascii=False), lease))
+            }
 
         return await self._pool.write_at_once(write)
 

@@ -104,7 +104,7 @@ class Server:
     async def _answer(self, order: Order, reply: Reply) -> None:
         try:
             following = await self._visit(Ticket(kind=cast(Any, order.kind), id=order.id, name=order.name))
-            reply.set_result(following and order_for(following, self._task_queue, self._timeout))
+            reply.set_result(order_for(following, self._task_queue, self._timeout) if following else None)
         except CheckpointError as error:  # Temporal tries again
             reply.set_exception(ApplicationError(str(error), type=error.code))
         finally:
