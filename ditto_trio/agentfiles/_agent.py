@@ -18,8 +18,11 @@ from ._mermaid import draw
 from ._model import Definition, Node, OuterLoop, WorkerEntry
 from ._operators import OBJECT
 from ._order import order_graphs
+from ._outline import refuse_if_too_large
 from ._text import parse, read_bytes
 from ._unroll import Unrolled
+
+_QUICK_TO_CHECK = 50_000  # bytes
 
 
 def load_agent_file(path: str | os.PathLike[str]) -> "AgentFile":
@@ -32,9 +35,12 @@ class AgentFile:
 
     def __init__(self, source: bytes) -> None:
         top = parse(source)
+        if len(source) > _QUICK_TO_CHECK:
+            refuse_if_too_large(top.value)
         self._definition = definition = read_definition(top)
         order_graphs(definition.graphs.values())
-        check_limits(definition.graphs, top.faults)
+        if limit := check_limits(definition.graphs):
+            top.faults.append(limit)
         top.raise_faults()
         self._digest = hashlib.sha256(json.dumps(top.value, sort_keys=True).encode()).hexdigest()
         self._leaves = [

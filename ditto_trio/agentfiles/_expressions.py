@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from ditto_trio.contracts import ABSENT, JsonValue
 
-from ._faults import BANNED_KEYS, Place, kind_of, show, suggest
+from ._faults import BANNED_KEYS, Place, kind_of, show
 from ._operators import ARRAY, BOOLEAN, OPERATORS, Effort, Kind, Refusal, TooMuch, copy
 
 _FORMS = {"$literal": (), "$ref": ("default",), "$map": (), "$op": ("args",)}  # each with its other fields
@@ -70,7 +70,7 @@ class Expression:
             return lambda roots, effort: _counted({key: get(roots, effort) for key, get in members}, effort)
         form = next((key for key in marked if key in _FORMS), None)
         if form is None:
-            advice = suggest(marked[0], _FORMS) or ' For data with such a key, use {"$literal": ...}.'
+            advice = place.suggest(marked[0], _FORMS) or ' For data with such a key, use {"$literal": ...}.'
             place[marked[0]].report(f"{show(marked[0])} is no expression.{advice}", "INVALID_EXPRESSION")
             return _constant(None)
         place.has_fields([form], _FORMS[form])
@@ -115,7 +115,7 @@ class Expression:
             self.nodes_read.add(segments[1])
             return True
         else:
-            advice = suggest(segments[1], nodes) or ' A node reads only those in its "dependsOn".'
+            advice = target.suggest(segments[1], nodes) or ' A node reads only those in its "dependsOn".'
             problem = f"There is no node {show(segments[1])} to read here.{advice}"
         target.report(problem, "INVALID_REFERENCE")
         return False

@@ -16,7 +16,7 @@ ID = r"[A-Za-z_][A-Za-z0-9_-]*"
 
 _LONGEST_SHOWN = 80
 _LONGEST_KEY_SHOWN = 200
-_MOST_TO_COMPARE = 30  # looking for a similar name is slow
+_MOST_TO_COMPARE = 40  # looking for a similar name is slow
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -100,6 +100,14 @@ class Place:
             enough = f"Checking stopped after {MAX_FAULTS} faults. There may be more."
             raise error_of([*self.faults, Diagnostic(code="LIMIT_EXCEEDED", path="", message=enough)])
 
+    def suggest(self, name: str, known: Collection[str]) -> str:
+        """Give a sentence that offers a similar name, if there is one and it is cheap to find."""
+        if max(len(known), len(self.faults), len(name)) > _MOST_TO_COMPARE:
+            return ""
+        by_lower = {each.lower(): each for each in known if len(each) <= _MOST_TO_COMPARE}
+        close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.7)
+        return f" Did you mean {show(by_lower[close[0]])}?" if close else ""
+
     def raise_faults(self) -> None:
         if self.faults:
             raise error_of(self.faults)
@@ -116,7 +124,7 @@ class Place:
         known = [*required, *optional]
         for key in self.value:
             if key not in known:
-                advice = suggest(key, known) or f" The fields here are {', '.join(known)}."
+                advice = self.suggest(key, known) or f" The fields here are {', '.join(known)}."
                 self[key].report(f"There is no field {show(key)}.{advice}", "UNKNOWN_FIELD")
         for key in required:
             if key not in self.value:
@@ -157,7 +165,7 @@ class Place:
         if not self.expect(isinstance(self.value, str), f"the name of a {what}"):
             return False
         if self.value not in known:
-            self.report(f"There is no {what} {show(self.value)}.{suggest(self.value, known)}", code)
+            self.report(f"There is no {what} {show(self.value)}.{self.suggest(self.value, known)}", code)
         return self.value in known
 
 
@@ -177,11 +185,3 @@ def kind_of(value: Any) -> str:
     if isinstance(value, dict):
         return "an object"
     return {bool: "a boolean", str: "a string", type(None): "null"}.get(type(value), "a number")
-
-
-def suggest(name: str, known: Collection[str]) -> str:
-    if len(known) > _MOST_TO_COMPARE or len(name) > _LONGEST_SHOWN:
-        return ""
-    by_lower = {each.lower(): each for each in known if len(each) <= _LONGEST_SHOWN}
-    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.7)
-    return f" Did you mean {show(by_lower[close[0]])}?" if close else ""

@@ -24,13 +24,15 @@ class _Size:
     nesting: int = 0  # of subgraphs and loops
     id_length: int = 0
 
-    def add(self, other: "_Size", place: Place) -> None:
+    def add(self, other: "_Size") -> None:
         self.leaves += other.leaves
         self.edges += other.edges
         self.calls_and_rounds += other.calls_and_rounds
         self.levels = max(self.levels, other.levels)
         self.nesting = max(self.nesting, other.nesting)
         self.id_length = max(self.id_length, other.id_length)
+
+    def check(self, place: Place) -> None:
         for size, limit, what in (
             (self.leaves, MAX_LEAVES, "leaves, counted over all graphs"),
             (self.edges, MAX_EDGES, "edges"),
@@ -47,8 +49,8 @@ class _OverLimit(Exception):
         self.diagnostic = place.diagnostic(message, code)
 
 
-def check_limits(graphs: dict[str, FileGraph], faults: list[Diagnostic]) -> None:
-    """Note subgraphs that call themselves, and the first limit that the file is past."""
+def check_limits(graphs: dict[str, FileGraph]) -> Diagnostic | None:
+    """Note subgraphs that call themselves, and give the first limit that the file is past."""
     sizes: dict[str, _Size] = {}
     calling: list[str] = []
 
@@ -56,6 +58,7 @@ def check_limits(graphs: dict[str, FileGraph], faults: list[Diagnostic]) -> None
         if name not in sizes:
             calling.append(name)
             sizes[name] = of_body(graphs[name].body, nesting)
+            sizes[name].check(graphs[name].place)
             calling.pop()
         return sizes[name]
 
@@ -64,7 +67,7 @@ def check_limits(graphs: dict[str, FileGraph], faults: list[Diagnostic]) -> None
         for item in body:
             if nesting > MAX_NESTING:  # on the way down too, or Python's own stack would overflow
                 raise _OverLimit(item.place, f"Subgraphs and loops are nested more than {MAX_NESTING} deep.")
-            size.add(of_node(item, nesting) if isinstance(item, Node) else of_loop(item, nesting), item.place)
+            size.add(of_node(item, nesting) if isinstance(item, Node) else of_loop(item, nesting))
         return size
 
     def of_node(node: Node, nesting: int) -> _Size:
@@ -94,13 +97,16 @@ def check_limits(graphs: dict[str, FileGraph], faults: list[Diagnostic]) -> None
         size.edges *= loop.rounds
         size.calls_and_rounds = (size.calls_and_rounds + 1) * loop.rounds
         size.nesting += 1
-        if size.edges > MAX_LOOP_EDGES and size.leaves <= MAX_LEAVES:
+        size.check(loop.place)
+        if size.edges > MAX_LOOP_EDGES:
             raise _OverLimit(loop.place, f"Unrolled, this loop has more than {MAX_LOOP_EDGES:,} edges.")
         return size
 
     total = _Size()
     try:
         for name, graph in graphs.items():
-            total.add(of_graph(name, 0), graph.place)
+            total.add(of_graph(name, 0))
+            total.check(graph.place)
     except _OverLimit as limit:
-        faults.append(limit.diagnostic)
+        return limit.diagnostic
+    return None

@@ -1,23 +1,27 @@
 """Putting a graph's nodes in order, and working out which of them each local loop repeats."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
+from typing import TypeVar
 
 from ._faults import show
 from ._model import FileGraph, LocalLoop, Node
 
+T = TypeVar("T")
+
 MAX_LOOP_NESTING = 32
-MAX_VISITS = 500_000
+MAX_VISITS = 200_000
 
 
 def order_graphs(graphs: Iterable[FileGraph]) -> None:
     """Fill in each graph's `body`, and the `members` and `body` of its loops, or note why that fails."""
     ranges = _Ranges()
     for graph in graphs:
-        sorter = TopologicalSorter({id: node.depends_on for id, node in graph.nodes.items()})
         try:
-            nodes = [graph.nodes[id] for id in sorter.static_order()]
+            nodes = [
+                graph.nodes[id] for id in _sort({id: node.depends_on for id, node in graph.nodes.items()})
+            ]
         except CycleError as error:
             cycle = error.args[1]
             names = " -> ".join(map(show, cycle[:10])) + (" -> ..." if len(cycle) > 10 else "")
@@ -32,6 +36,16 @@ def order_graphs(graphs: Iterable[FileGraph]) -> None:
         for loop in graph.loops:
             loop.members = ranges.between(loop, graph, positions)
         graph.body = _arrange(graph, positions, None, _nest(graph.loops)) if graph.loops else list(nodes)
+
+
+def _sort(waits_for: Mapping[T, Iterable[T]]) -> list[T]:
+    """Give the keys, each after all that it waits for. Most files list them so already."""
+    seen: set[T] = set()
+    for item, others in waits_for.items():
+        if not seen.issuperset(others):
+            return list(TopologicalSorter(waits_for).static_order())
+        seen.add(item)
+    return list(waits_for)
 
 
 class _Ranges:
@@ -95,15 +109,15 @@ def _arrange(
     for loop in inside[owner]:
         loop.body = _arrange(graph, loop.members, loop, inside)
         items.update(dict.fromkeys(loop.members, loop))
-    sorter: TopologicalSorter[Node | LocalLoop] = TopologicalSorter()
+    waits_for: dict[Node | LocalLoop, list[Node | LocalLoop]] = {item: [] for item in items.values()}
     for id, item in items.items():
-        sorter.add(
-            item, *(items[each] for each in graph.nodes[id].depends_on if items.get(each, item) is not item)
-        )
+        waits_for[item] += [
+            items[each] for each in graph.nodes[id].depends_on if items.get(each, item) is not item
+        ]
     try:
-        return list(sorter.static_order())
+        return _sort(waits_for)
     except CycleError as error:
         first, second, *_ = dict.fromkeys(item for item in error.args[1] if isinstance(item, LocalLoop))
         message = f"This loop and loop {second.index} each wait for the other to end."
         first.place.report(message, "CYCLIC_GRAPH")
-        return list(dict.fromkeys(items.values()))
+        return list(waits_for)

@@ -9,10 +9,9 @@ import math
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import islice
 
-from ._faults import BANNED_KEYS, Place, show
+from ._faults import BANNED_KEYS, MAX_FAULTS, Place, show
 from ._operators import as_number
 
 MAX_BYTES = 16 * 2**20
@@ -21,7 +20,11 @@ MAX_DEPTH = 64
 
 # A string (a key, if a colon follows), an empty container, or punctuation. An unclosed string matches too,
 # or the search would start again at each quote inside it.
-_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+"?)(\s*+:)?|(\[\s*+\]|\{\s*+\})|[\[\]{},]', re.DOTALL)
+_TOKEN = re.compile(
+    r'(?P<string>"(?:[^"\\]++|\\.)*+"?)(?P<colon>\s*+:)?|\[\s*+\]|\{\s*+\}'
+    r"|(?P<open>[\[{])|(?P<close>[\]}])|(?P<comma>,)",
+    re.DOTALL,
+)
 # Valid JSON has at most a key, two brackets and a comma for each value. `json` stops early on anything else.
 _MAX_TOKENS = 5 * MAX_VALUES
 
@@ -57,50 +60,44 @@ def parse(raw: bytes) -> Place:
     return top
 
 
-@dataclass(slots=True)
-class _Container:
-    place: Place
-    member: str | int = 0  # the one that is being read
-    keys: set[str] = field(default_factory=set)
-
-    def inner(self) -> Place:
-        return Place(None, self.place, self.member)
-
-
 def _scan(text: str, top: Place) -> list[tuple[Place, int]]:
     """Refuse too many values or levels, and give the keys that are repeated, with their positions."""
-    stack: list[_Container] = []
-    repeats = []
+    path: list[str | int] = []  # for each open container, the member that is being read
+    keys: list[set[str]] = []
+    repeats: list[tuple[Place, int]] = []
     values = 1
     for token in islice(_TOKEN.finditer(text), _MAX_TOKENS):
-        string, colon, empty = token.groups()
-        if string:
-            if colon and stack:
-                container, key = stack[-1], _unquote(string)
-                container.member = key
-                if key in container.keys:
-                    repeats.append((container.inner(), token.start()))
-                container.keys.add(key)
-        elif empty:
-            continue
-        elif token[0] in "[{":
+        kind = token.lastgroup
+        if kind == "open":
             values += 1
-            stack.append(_Container(stack[-1].inner() if stack else top))
-            if len(stack) > MAX_DEPTH:
+            if len(path) == MAX_DEPTH:
                 line = text.count("\n", 0, token.start()) + 1
                 message = f"On line {line}, values are nested more than {MAX_DEPTH} deep."
-                raise stack[-1].place.error(message, "LIMIT_EXCEEDED")
-        elif not stack:
+                raise _at(top, path).error(message, "LIMIT_EXCEEDED")
+            path.append(0)
+            keys.append(set())
+        elif not path:
             break
-        elif token[0] == ",":
+        elif kind == "colon":
+            path[-1] = key = _unquote(token["string"])
+            if key in keys[-1] and len(repeats) < MAX_FAULTS:
+                repeats.append((_at(top, path), token.start()))
+            keys[-1].add(key)
+        elif kind == "comma":
             values += 1
-            if isinstance(stack[-1].member, int):
-                stack[-1].member += 1
-        else:
-            stack.pop()
+            if isinstance(path[-1], int):
+                path[-1] += 1
+        elif kind == "close":
+            del path[-1], keys[-1]
         if values > MAX_VALUES:
             raise top.error(f"The file holds more than {MAX_VALUES:,} JSON values.", "LIMIT_EXCEEDED")
     return repeats
+
+
+def _at(place: Place, path: list[str | int]) -> Place:
+    for key in path:
+        place = Place(None, place, key)
+    return place
 
 
 def _unquote(string: str) -> str:
@@ -120,6 +117,8 @@ def _explain(error: json.JSONDecodeError) -> str:
     where = f"line {error.lineno}, column {error.colno}"
     if not before and not after:
         return "The file is empty."
+    if after.startswith("```"):
+        return f"There is a Markdown code fence on line {error.lineno}. Keep only the JSON inside it."
     if after.startswith(("//", "/*", "#")):
         return f"There is a comment on {where}. JSON has no comments, so remove it."
     # Python points at the comma from 3.13, and before that at the bracket after it.

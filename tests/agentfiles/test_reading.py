@@ -57,6 +57,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(encoding):
             'at /config/atOnce: The key "atOnce" on line 5 is repeated',
         ),
         ('"id": "read"', '"id": "x", "id": "read"', "at /graphs/main/nodes/1/id: .* line 21"),
+        ('"version"', "```", "code fence on line 2"),
         ('"inbox"', "'inbox'", "not JSON.* line 3, column 9"),
         ('"atOnce": 2', '"atOnce": NaN', "/config/atOnce: .*not finite"),
         ('"atOnce": 2', '"atOnce": ' + "9" * 5000, "not finite"),
@@ -215,7 +216,7 @@ def with_config(text):
         (lambda: with_config("[" * 100_000), "more than 64 deep"),
         (lambda: tower(30, 2), "20,000 leaves"),
         (lambda: tower(33, 1), "more than 32 deep"),
-        (lambda: tower(2000, 1), "more than 32 deep"),
+        (lambda: tower(1100, 1), "more than 32 deep"),
         (lambda: agent(graph(leaf("a"), loops=[repeat("a", "a", 10**300)])), "20,000 leaves"),
         (lambda: agent(graph(*CHAIN, loops=[repeat("a", end, 30) for end in "abc"])), "20,000 leaves"),
         (lambda: tower(1, 1, graph(leaf("a"), loops=[repeat("a", "a", 10_001)])), "20,000 leaves"),
@@ -288,7 +289,8 @@ def test_whatever_is_done_to_a_file_only_our_own_errors_come_out(random):
         else:
             holder[random.choice(KEYS) if action < 0.3 and isinstance(holder, dict) else key] = part
     try:
-        load(definition).render_mermaid()
+        padding = " " * random.choice([0, 60_000])  # a large file is measured before it is checked
+        load((json.dumps(definition) + padding).encode()).render_mermaid()
         anyio.run(run, definition)
     except AgentFileError as error:
         assert error.diagnostics and str(error).encode()

@@ -42,6 +42,9 @@ TOO_LARGE = {
     "100,000 levels": lambda: b"[" * 100_000,
     "subgraphs that double 30 times": lambda: doubling(30),
     "a loop of a billion rounds": lambda: agent(graph(leaf("a"), loops=[repeat("a", "a", 10**9)])),
+    "20,001 leaves, written out": lambda: agent(
+        graph(*({"id": f"n{n}", "type": "A.B", "input": 0} for n in range(20_001)))
+    ),
     "9,000 nodes, three times": lambda: agent(graph(*chain(9000), loops=[repeat("n0", "n8999", 3)])),
     "3,000 loops inside each other": lambda: agent(
         graph(*chain(3000), loops=[repeat("n0", f"n{n}", 2) for n in range(3000)])
@@ -70,11 +73,12 @@ def refusal(case):
 
 
 def main():
+    # First, because a child's peak memory starts at its parent's.
+    refusals = [[case, *in_fresh_process(__spec__.name, case)] for case in TOO_LARGE]
     rows = []
     for shape in SHAPES:
         small, large = (microseconds_per_node(shape, size) for size in (SMALL, 10 * SMALL))
         rows.append([shape, f"{small:.0f} → {large:.0f} ({large / small:.1f}x)"])
-    refusals = [[case, *in_fresh_process(__spec__.name, case)] for case in TOO_LARGE]
     print_table([f"{SMALL} and {10 * SMALL:,} nodes", "µs of CPU per node"], rows)
     print_table(["Refusing", "code", "ms of CPU", "MB of the whole process"], refusals)
 
