@@ -13,7 +13,6 @@ import anyio
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.messages import MEDIA_TOKENS, lift_media
 from ditto_trio._support.rules import whole
-from ditto_trio._support.usage import DEFAULT_MAX_TOKENS as DEFAULT_MAX_TOKENS
 from ditto_trio._support.usage import cost_nothing, total_tokens
 from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.contracts import to_json

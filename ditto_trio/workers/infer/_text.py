@@ -1,3 +1,0 @@
-"""Moved to `_support.messages`."""
-
-from ditto_trio._support.messages import text_of as text_of
