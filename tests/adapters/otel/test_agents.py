@@ -2,10 +2,12 @@
 
 import pytest
 
-from ditto_trio import Graph
+from ditto_trio import Agent, Graph, RunRecord
+from ditto_trio.agents import AgentError
 from ditto_trio.testing import ScriptedProvider
 from ditto_trio.workers import infer
 from tests.adapters.otel.test_otel import ASK, USAGE, Tracing
+from tests.support.flows import call
 
 pytestmark = pytest.mark.anyio
 
@@ -35,3 +37,27 @@ async def test_agents_have_spans_of_their_own_with_the_tokens_of_all_inside_them
         ("support", "model"),
         ("researcher", "model"),
     ]
+
+
+async def test_record_and_spans_of_a_real_agent_name_its_sub_agent_and_its_tools():
+    async def search() -> str:
+        """Search."""
+        raise KeyError
+
+    model = ScriptedProvider([call("b", "search"), USAGE])
+    researcher = Agent(model, name="researcher", description="Finds out.", tools=[search])
+    model = ScriptedProvider([call("a", "researcher", task="Look"), USAGE])
+    tracing, record = Tracing(), RunRecord()
+    async with tracing.runtime() as runtime:
+        with pytest.raises(AgentError):
+            await Agent(model, name="support", tools=[researcher]).run("Hi", on=runtime, record=record)
+
+    assert [(row.depth, row.name, row.status, row.tokens) for row in record.summary().rows] == [
+        (0, "agent support", "failed", 30),
+        (1, "model", "succeeded", 15),
+        (1, "agent researcher", "failed", 15),
+        (2, "model", "succeeded", 15),
+        (2, "search", "failed", None),
+    ]
+    assert tracing.named("execute_tool search").attributes["gen_ai.agent.name"] == "researcher"
+    assert tracing.named("invoke_agent support").attributes["ditto.agent.total_tokens"] == 30
