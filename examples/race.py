@@ -1,5 +1,7 @@
 """Ask several mirrors, take the first answer, and cancel the losers."""
 
+from functools import partial
+
 import anyio
 
 from ditto_trio import NodeType, Plan, RunRecord, Runtime, WorkerContext, define_worker
@@ -14,16 +16,10 @@ async def fetch(mirror: str, ctx: WorkerContext) -> str:
 
 
 async def fastest(plan: Plan, mirrors: list[str]) -> str:
-    answers = []
+    async def ask(mirror: str, plan: Plan) -> str:
+        return await plan.invoke(FETCH, mirror)
 
-    async def ask(mirror: str) -> None:
-        answers.append(await plan.invoke(FETCH, mirror))
-        group.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as group:
-        for mirror in mirrors:
-            group.start_soon(ask, mirror)
-    return answers[0]
+    return await plan.race(*(partial(ask, mirror) for mirror in mirrors))
 
 
 async def main() -> None:

@@ -16,7 +16,7 @@ from ._core.launch import Launcher, Pins, execute, name_of_function
 from ._core.plan_state import PlanState, start_plan
 from ._core.scheduler import GraphRun
 from ._core.step import not_durable
-from ._core.watching import Listener
+from ._core.watching import Listener, report
 from ._describe.graph import Graph, Results, RunInputT
 from ._describe.options import PlanTerms, RunOptions
 from ._describe.services import RuntimeServices
@@ -223,7 +223,7 @@ class Plan:
         async def wait() -> None:
             if self._journal is not None:
                 return await self._journal.sleep(seconds)
-            with self._call.stoppable():
+            with self._state.stoppable():
                 await anyio.sleep(seconds)
 
         await self._state.spend(wait)
@@ -261,7 +261,7 @@ class Plan:
 
     def node_type(self, name: str) -> NodeType[Any, Any]:
         """As `Runtime.node_type`."""
-        return self._call.node_type(name)
+        return self._state.node_type(name)
 
     def listen(self, hear: Callable[[StepEvent], None]) -> None:
         """Call `hear` with each event of this plan's later graphs, though not those of the plans inside it.
@@ -273,7 +273,8 @@ class Plan:
     async def report(self, payload: Any) -> None:
         """Send progress to the streams that watch this plan, if any. Waits while a reader is behind."""
         name = self._call.name
-        await self._call.report(
+        await report(
+            self._call,
             StepEvent(
                 kind="report",
                 graph_id=name,
@@ -282,7 +283,7 @@ class Plan:
                 node="",
                 status="running",
                 payload=payload,
-            )
+            ),
         )
 
     @property

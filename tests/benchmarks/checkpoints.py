@@ -6,6 +6,7 @@ is on the disk: LangGraph runs with `durability="sync"`. CPU time includes the d
 
 import asyncio
 import importlib.util
+import itertools
 import sqlite3
 import statistics
 import tempfile
@@ -31,13 +32,11 @@ async def add(count, ctx):
 
 
 async def adding(plan, size, tasks):
-    async def add_up(start):
+    async def add_up(plan, start):
         for count in range(start, size, tasks):
             await plan.run(ONE_STEP, count)
 
-    async with anyio.create_task_group() as group:
-        for start in range(tasks):
-            group.start_soon(add_up, start)
+    await (add_up(plan, 0) if tasks == 1 else plan.map(add_up, range(tasks)))
 
 
 def our_call(runtime, workload, size):
@@ -50,6 +49,10 @@ def our_call(runtime, workload, size):
             max_iterations=size,
         )
         return partial(runtime.loop, loop, 0)
+    if workload == "map":
+        return partial(
+            runtime.plan, lambda plan: plan.map(lambda plan, n: plan.run(ONE_STEP, n), range(size), 100)
+        )
     if workload.endswith("plan"):
         return partial(
             runtime.plan, adding, size, 10 if workload == "concurrent plan" else 1, max_graphs=size
@@ -152,14 +155,14 @@ def plans():
 
 
 def growth():
-    print(f"\n{'per round of a loop':<24}{'µs CPU':>8}{'bytes':>8}{'µs CPU to replay':>18}")
-    for size in (1_000, 10_000):
+    print(f"\n{'per round or branch':<24}{'µs CPU':>8}{'bytes':>8}{'µs CPU to replay':>18}")
+    for workload, size in itertools.product(("loop", "map"), (1_000, 10_000)):
 
-        def twice(path, size=size):
-            return [anyio.run(ours, "loop", size, path)[0] for _ in ("run", "replay")]
+        def twice(path, workload=workload, size=size):
+            return [anyio.run(ours, workload, size, path)[0] for _ in ("run", "replay")]
 
         first, replay, stored = in_new_file(twice)
-        print(f"{size:<24}{first:8.0f}{stored / size:8.0f}{replay:18.0f}")
+        print(f"{f'{workload} of {size:,}':<24}{first:8.0f}{stored / size:8.0f}{replay:18.0f}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from statistics import median
 from ditto_trio import Graph
 
 from .adapters import Ditto, in_fresh_process, print_table
+from .crowds import CROWDS, cost_in_crowd
 from .steps import cost_per_step
 
 ROUNDS = 3
@@ -23,6 +24,8 @@ CASES = {
 
 
 def one(backend, case, factor):
+    if case in CROWDS:
+        return cost_in_crowd(backend, case, int(factor))
     shape, size, of_replicas = CASES[case]
     adapter = Ditto(backend)
     if of_replicas:
@@ -46,7 +49,7 @@ def seconds_to_import(module):
 
 def main():
     rows = []
-    for case in CASES:
+    for case in [*CASES, *CROWDS]:
         rows.append([case])
         for backend in ("trio", "asyncio"):
             small, large = (

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from ditto_trio import Retry, StopSignal
-from ditto_trio.runtime._core import call as _call
+from ditto_trio.runtime._core import drain_log
 from ditto_trio.runtime._core import lifecycle as _engine
 from tests.support.lab import Gate, background, gives, graph_of, lab, raises, step
 
@@ -59,7 +59,7 @@ def warned(monkeypatch):
         await event.wait()
         return messages[-1]
 
-    for module in (_call, _engine):
+    for module in (drain_log, _engine):
         monkeypatch.setattr(module, "SLOW_DRAIN", 0.001)
     monkeypatch.setattr(logging.getLogger("ditto_trio"), "handlers", [Handler(logging.WARNING)])
     return next_warning

@@ -24,7 +24,7 @@ class Branch:
 
     def __init__(self, call: "Call") -> None:
         self.call = call
-        self.scope = anyio.CancelScope()
+        self.scope = call.engine.make.scope()
         self.cancel_at = math.inf  # the scope's deadline again, because threads cannot read a scope
         self.busy = False
         self.grace: float | None = None  # that of the step in progress, if it has its own

@@ -20,23 +20,21 @@ import contextvars
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import anyio
-from anyio.abc import TaskGroup
 
-from ditto_trio.contracts import GraphError, NodeType, RunStoppedError
+from ditto_trio.contracts import GraphError, RunStoppedError
 
 from .._describe.options import Options
 from .._describe.ports import Invocation
-from .._describe.step_event import StepEvent
 from .._durable import GraphJournal
 from .._records.record import GraphRecord, PlanRecord, RunRecord, StopReason
 from .branch import Branch, current_branch, enclosing_branches
-from .drain_log import log_wait
+from .drain_log import log_slow_drain
 from .failures import (
     Unwinding,
     first_of,
@@ -57,7 +55,6 @@ T = TypeVar("T")
 logger = logging.getLogger("ditto_trio.runtime")
 
 STOPS = ("stopped", "shutdown")
-SLOW_DRAIN = 5.0  # seconds until the log names the steps that a drain is waiting for
 _DEEPEST = 100  # cancellation recurses through nested calls, and must not run out of stack
 _INSTRUMENTED = frozenset({"invoke", "run", "loop", "plan", "cleanup", "receive"})
 
@@ -84,7 +81,7 @@ class Call:
     _interrupt: BaseException | None = None
     inner_error: BaseException | None = None  # the latest that ended a call of its body before any stop did
     halted_at: float | None = None
-    _waits: set[anyio.CancelScope] | None = None
+    waits: set[anyio.CancelScope] | None = None  # of its body, which a stop ends at once
     _signal_grace: float | None = None
 
     def __init__(
@@ -100,7 +97,7 @@ class Call:
         self.origin = current_branch.get()
         self.branches: set[Branch] = set()
         self.errors: list[tuple[str, BaseException]] = []
-        self.done = anyio.Event()
+        self.done = engine.make.event()
         if self.parent is not None:
             self._inherit(self.parent)
         if self.origin is not None and (around := next(enclosing_branches(engine), None)):
@@ -165,8 +162,7 @@ class Call:
         signal = self.options.signal
         unsubscribe = signal and signal.subscribe(self._on_signal)
         try:
-            self._group: TaskGroup = anyio.create_task_group()
-            async with self._group:
+            async with self.engine.make.group() as self._group:
                 self.spawn(main)
                 try:
                     await self.done.wait()
@@ -239,7 +235,7 @@ class Call:
     def spawn(self, fn: Callable[[Branch], Awaitable[None]]) -> None:
         """Run `fn` in a new branch, which sees the caller's context variables and no step's."""
         branch = Branch(self)
-        self._context.run(lambda: self._group.start_soon(self.run_branch, fn, branch, name=self.name))
+        self._context.run(self._group.start_soon, self.run_branch, fn, branch, name=self.name)  # type: ignore[call-arg]
         self.branches.add(branch)
 
     async def run_branch(self, fn: Callable[[Branch], Awaitable[None]], branch: Branch) -> None:
@@ -297,50 +293,22 @@ class Call:
             return True
         return self.parent is not None and self.kind != "cleanup" and self.parent.advised_to_stop()
 
-    def node_type(self, name: str) -> NodeType[Any, Any]:
-        return self.engine.router.declared(NodeType(name))
-
     def cannot_wait(self) -> bool:
         """Say whether a slow reader must lose events, and not hold this call up."""
         return self.engine.draining or self.kind == "cleanup" or self.advised_to_stop()
-
-    @contextmanager
-    def stoppable(self) -> Iterator[None]:
-        """Surround a wait of a body. A stop ends it at once, since there is no step that it could cut short."""
-        self._waits = self._waits or set()
-        with anyio.CancelScope() as scope:
-            if self.stopping() and self.reason in STOPS:
-                scope.cancel()
-            self._waits.add(scope)
-            try:
-                yield
-            finally:
-                self._waits.discard(scope)
-        if scope.cancelled_caught:
-            raise stop_error(self.reason or "stopped", self.kind, self.name)
-
-    async def report(self, event: StepEvent) -> None:
-        """Pass on progress, waiting while a reader is behind."""
-        for listener in self.listeners:
-            listener.put(event, self)
-        for stream in self.streams:
-            if stream.is_full():
-                await stream.wait_for_room(self)
-            stream.put(event, self)
-        if self.received is not None and self.received.report is not None:
-            await self.received.report(event.payload)
 
     def halt(self, reason: StopReason, grace: float) -> None:
         """Start no more steps, and cancel the running ones after `grace` seconds."""
         if self.halted_at is None:
             self.halted_at = time.time()
             if any(branch.step and branch.busy for branch in self.branches):
-                self._group.start_soon(self._log_slow_drain, name=self.name)
+                who = f"The {self.kind} {self.name!r} is stopping ({self.reason or reason})"
+                self._group.start_soon(log_slow_drain, who, self.done, self.running_steps, name=self.name)
         self.reason = self.reason or reason
         for branch in self.branches:
             branch.cancel_after(self._grace_of(branch, reason, grace))
         if reason in STOPS:
-            for scope in self._waits or ():
+            for scope in self.waits or ():
                 scope.cancel()
             for call in self.nested or ():
                 if call.follows_stops:
@@ -408,14 +376,6 @@ class Call:
 
     def running_steps(self) -> list[str]:
         return [branch.step.describe() for branch in self.branches if branch.step and branch.busy]
-
-    async def _log_slow_drain(self) -> None:
-        patience = SLOW_DRAIN
-        while True:
-            with anyio.move_on_after(patience, shield=True):
-                return await self.done.wait()
-            log_wait(f"The {self.kind} {self.name!r} is stopping ({self.reason})", self.running_steps())
-            patience *= 2
 
 
 async def call_body(body: Callable[[], Awaitable[T]]) -> T:

@@ -33,9 +33,10 @@ from .._watch import current_watcher
 from .._workers.replica import Keeper, Replica
 from .._workers.router import Router
 from .branch import current_branch, enclosing_branches
-from .call import SLOW_DRAIN, Call
-from .drain_log import log_wait
+from .call import Call
+from .drain_log import SLOW_DRAIN, log_wait
 from .failures import take_apart
+from .tasks import makers
 
 RuntimeState: TypeAlias = Literal["new", "open", "draining", "cancelling", "closed"]
 """A closing runtime is `"draining"` until its deadline, and `"cancelling"` what is left after that."""
@@ -97,6 +98,7 @@ class Engine:
     async def open(self) -> None:
         if self.opened:
             raise RuntimeClosedError("A runtime can be entered only once. Make a new one.")
+        self.make = makers()
         self.watcher = current_watcher.get()
         self.cancelled_class = anyio.get_cancelled_exc_class()
         self._call_soon, self.clock = thread_safe_access()

@@ -10,7 +10,8 @@ Invariants:
 
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import anyio
@@ -18,14 +19,14 @@ import anyio.lowlevel
 
 from ditto_trio._support.rules import LIMIT, TEXT
 from ditto_trio._support.wakeup import Wakeup
-from ditto_trio.contracts import DittoError, GraphError, LoopLimitError, RunStoppedError
+from ditto_trio.contracts import DittoError, GraphError, LoopLimitError, NodeType, RunStoppedError
 
 from .._describe.options import PlanTerms, RunOptions
 from .._durable import Journal
 from .._records.record import PlanRecord
 from .branch import current_branch
 from .call import STOPS, Call
-from .failures import is_pause
+from .failures import is_pause, stop_error
 from .launch import Launcher, Pins
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class PlanState:
         """Await the function, and raise its ending if it has one."""
         watcher = self.call.engine.watcher
         if self.journal is not None:
-            self.journal.begin(self.call)
+            self.journal.begin(self)
         try:
             result = await (fn(*args) if watcher is None else watcher.run_plan(self.call.name, fn, *args))
         except Exception as error:
@@ -94,6 +95,29 @@ class PlanState:
         if self.journal is not None:
             self.journal.returned()
         return result
+
+    @property
+    def name(self) -> str:
+        return self.call.name
+
+    def node_type(self, name: str) -> NodeType[Any, Any]:
+        return self.call.engine.router.declared(NodeType(name))
+
+    @contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """Surround a wait. A stop ends it at once, since there is no step that it could cut short."""
+        call = self.call
+        call.waits = call.waits or set()
+        with anyio.CancelScope() as scope:
+            if call.stopping() and call.reason in STOPS:
+                scope.cancel()
+            call.waits.add(scope)
+            try:
+                yield
+            finally:
+                call.waits.discard(scope)
+        if scope.cancelled_caught:
+            raise stop_error(call.reason or "stopped", call.kind, call.name)
 
     def check_running(self) -> None:
         if self._returned:

@@ -23,6 +23,7 @@ from .branch import Branch
 from .dispatch import dispatch
 from .failures import Paused, take_apart
 from .status import StepState
+from .watching import report
 
 if TYPE_CHECKING:
     from .call import Call
@@ -217,7 +218,7 @@ class StepRun(StepState):
         if call.engine.watcher is not None:
             await call.engine.watcher.before_report(self)
         if call.streams or call.listeners or call.received:
-            await call.report(self._event("report", payload))
+            await report(call, self._event("report", payload))
 
     async def share_event_loop(self) -> None:
         """Keep a handler that only reports cancellable, without the cost of a turn for every token."""

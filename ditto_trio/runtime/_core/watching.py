@@ -12,6 +12,7 @@ import anyio.lowlevel
 
 from ditto_trio._support.wakeup import Wakeup
 
+from .._describe.ports import Invocation
 from .._describe.step_event import StepEvent
 
 
@@ -22,6 +23,12 @@ class Source(Protocol):
     def owner(self) -> object: ...
     @property
     def kind(self) -> str: ...
+    @property
+    def listeners(self) -> "tuple[Listener, ...]": ...
+    @property
+    def streams(self) -> "tuple[Buffer, ...]": ...
+    @property
+    def received(self) -> Invocation | None: ...
     def cannot_wait(self) -> bool: ...
 
 
@@ -89,3 +96,15 @@ class Buffer:
         self.closed = True
         self.writable.notify()
         self.readable.notify()
+
+
+async def report(source: Source, event: StepEvent) -> None:
+    """Pass on progress, waiting while a reader is behind."""
+    for listener in source.listeners:
+        listener.put(event, source)
+    for stream in source.streams:
+        if stream.is_full():
+            await stream.wait_for_room(source)
+        stream.put(event, source)
+    if source.received is not None and source.received.report is not None:
+        await source.received.report(event.payload)
