@@ -37,9 +37,6 @@ class PlanJournal:
         self._run = track.run
         self._format_1 = format_1
 
-    def leave_open(self) -> None:
-        self._run.__dict__["left_open"] = self is not None and self._track.outer is None
-
     def begin(self, plan: DurablePlan) -> None:
         self._track.begin(plan)
 
@@ -310,11 +307,7 @@ class RootJournal(PlanJournal):
             )
         if not run.has_come_to(math.inf):
             raise run.changed(f"its plan has returned without {run.first_owed()}")
-        if (
-            run.__dict__.get("left_open")
-            or self._track.setbacks
-            or (self._round is not None and self._round.has_loose_ends())
-        ):
+        if self._track.setbacks or (self._round is not None and self._round.has_loose_ends()):
             return False
         for setback in run.during_stop:
             run.make_final(setback)

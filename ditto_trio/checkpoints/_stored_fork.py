@@ -66,6 +66,7 @@ class StoredFork:
         activity = Activity(None if index is None else track.activity)
         try:
             await (track.block(activity) if track.frozen else track.catch_up(activity))
+            self._run.check()
         finally:
             activity.close()
 

@@ -46,8 +46,6 @@ class Plan:
         self._call = state.call
         self._journal = state.journal
         self._launcher = Launcher(state.call.engine, state.call, state.journal)
-        self._listen = self.listen
-        self._call.__dict__["journal"] = self._journal
 
     # Graphs
 

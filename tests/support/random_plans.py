@@ -86,9 +86,9 @@ class World:
         name = step["name"]
         if step["kind"] == "step asks":
             await ctx.ask(name, type=int)
-        self.tries[name] += not self.store.dead
+        self.tries[name] += not self.store.dead and step["kind"] != "finally"
         await trio.sleep(step["seconds"])
-        if self.tries[name] <= step["failures"]:
+        if step["failures"] and self.tries[name] <= step["failures"]:
             if step["kind"] == "soft":
                 return NodeResult(node=TRY.name, status="failed")
             raise Boom(name)

@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import anyio
 
+from ditto_trio._support.waiting import first_error
 from ditto_trio.contracts import GraphError, RunStoppedError
 
 from .._describe.options import Options
@@ -162,15 +163,7 @@ class Call:
         signal = self.options.signal
         unsubscribe = signal and signal.subscribe(self._on_signal)
         try:
-            async with self.engine.make.group() as self._group:
-                self.spawn(main)
-                try:
-                    await self.done.wait()
-                except (KeyboardInterrupt, SystemExit) as interrupt:
-                    self.interrupted(interrupt)
-                except BaseException:
-                    self._caller_cancelled()
-                    raise
+            await self._wait_for_branches(main)
         except self.engine.cancelled_class:
             self._caller_cancelled()
             # A stop that cancels a body reaches the calls in it as the stop that it is.
@@ -178,8 +171,6 @@ class Call:
                 self.reason = "cancelled"
                 self._log_errors()
                 raise
-        except BaseExceptionGroup as group:  # trio delivered Ctrl-C while the group was closing
-            self.interrupted(take_apart(group, self.engine.cancelled_class).interrupt or group)
         finally:
             if unsubscribe:
                 unsubscribe()
@@ -189,6 +180,23 @@ class Call:
         if not self.complete:
             raise self._error()
         self.reason = None
+
+    async def _wait_for_branches(self, main: Callable[[Branch], Awaitable[None]]) -> None:
+        try:
+            async with self.engine.make.group() as self._group:
+                self.spawn(main)
+                try:
+                    await self.done.wait()
+                except (KeyboardInterrupt, SystemExit) as interrupt:
+                    self.interrupted(interrupt)
+                except BaseException:
+                    self._caller_cancelled()
+                    raise
+        except BaseExceptionGroup as group:
+            parts = take_apart(group, self.engine.cancelled_class)
+            if parts.interrupt is None and parts.error is None:
+                raise first_error(group) from None  # trio's nursery wraps even a cancellation
+            self.interrupted(parts.interrupt or group)  # trio delivered Ctrl-C while the group was closing
 
     def _error(self) -> BaseException:
         if self.reason is None:  # nothing was halted, and yet steps are left: they wait for paused ones

@@ -30,8 +30,9 @@ async def dispatch(step: "StepRun") -> Any:
     refusals: dict[Replica, TransportError] = {}
     waiter, wait_until = None, 0.0
     while True:
-        queueing = patience and (waiter or router.is_awaited(node, pin))
-        replica = home or (None if queueing else router.acquire(node, pin, refusals))
+        replica = home
+        if replica is None and not (patience and (waiter or router.is_awaited(node, pin))):
+            replica = router.acquire(node, pin, refusals)
         if replica is None:
             if waiter is None:
                 waiter, wait_until = Waiter(node, pin), anyio.current_time() + patience
@@ -84,13 +85,7 @@ async def _wait_for_replica(
     if hopeless and set(hopeless) >= set(router.able(node, pin)):
         raise refusals[hopeless[0]]
     waiter.avoid.update(hopeless)
-    if anyio.current_time() < deadline and (
-        (
-            step.call.options.wait_for_worker
-            and type(step.call.options.wait_for_worker).__name__ != "WhileBusy"
-        )
-        or router.able(node, pin)
-    ):
+    if anyio.current_time() < deadline and (step.call.options.wait_for_worker or router.able(node, pin)):
         with anyio.CancelScope(deadline=deadline):
             replica = await router.wait(waiter)
             if not step.call.stopping():

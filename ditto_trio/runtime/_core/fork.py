@@ -12,13 +12,14 @@ Invariants:
 import contextvars
 import math
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 import anyio
 import anyio.lowlevel
 
 from ditto_trio._support.wakeup import Wakeup
-from ditto_trio.contracts import RunStoppedError, StepTimeoutError
+from ditto_trio.contracts import DittoError, RunStoppedError, StepTimeoutError
 
 from .._durable import ForkJournal, Journal, Verdict
 from .failures import is_pause, note_others, take_apart, unexpected_cancellation
@@ -103,16 +104,21 @@ class Fork:
 
     async def _supervise(self) -> None:
         with anyio.move_on_after(self._journal.seconds_left):
-            while not self._over:
-                await self._became_over.wait()
+            await self._wait_until_over()
         if not self._over:
-            await self._journal.catch_up(None)
-            if not self._over:
-                self._timed_out = True
-                self._journal.time_out()
-                return self._end()
+            with suppress(DittoError):  # the run is pausing or stopping, and the branch will raise that
+                await self._journal.catch_up(None)
+                if not self._over:
+                    self._timed_out = True
+                    self._journal.time_out()
+                    return self._end()
+            await self._wait_until_over()
         await self._journal.drain()  # the last branch to end cancels this
         self._cancel_the_rest()
+
+    async def _wait_until_over(self) -> None:
+        while not self._over:
+            await self._became_over.wait()
 
     def _cancel_the_rest(self) -> None:
         self._journal.give_up(self._live)

@@ -7,7 +7,7 @@ can make the step `failed` or `cancelled`. One that succeeds leaves the doubt in
 from typing import Any
 
 from ditto_trio._support.nodes import result_in
-from ditto_trio.contracts import DittoError, TransportError
+from ditto_trio.contracts import DittoError, NodeResult, TransportError
 
 from .._records.record import StepStatus
 
@@ -23,6 +23,9 @@ _NEXT: dict[StepStatus, set[StepStatus]] = {
     "cancelled": set(),
     "skipped": set(),
 }
+
+
+_MAY_BE_RESULTS = (NodeResult, dict)
 
 
 def _is_in_doubt(error: BaseException) -> bool:
@@ -60,10 +63,12 @@ class StepState:
         self._move("skipped")
 
     def begin_attempt(self) -> None:
-        if self.status != "not_started":
+        if self.status == "not_started":  # nearly always, so it is spared the table
+            self.status = "running"
+        else:
             self.unknown_attempts += self.status == "unknown"
             self.unconfirmed = self.marked_unknown = False
-        self._move("running")
+            self._move("running")
         self.attempts += 1
 
     def refuse_attempt(self, before: StepStatus) -> None:
@@ -73,8 +78,14 @@ class StepState:
         self.unknown_attempts -= before == "unknown"
 
     def end_with_output(self, output: Any) -> None:
-        if (result := result_in(output)) is not None and (failure := result.exception()):
-            self.end_with_error(failure)
+        if (
+            isinstance(output, _MAY_BE_RESULTS)
+            and (result := result_in(output))
+            and (error := result.exception())
+        ):
+            self.end_with_error(error)
+        elif self.status == "running" and not self.marked_unknown:  # likewise
+            self.status, self.error = "succeeded", None
         else:
             self._move("unknown" if self.marked_unknown else "succeeded")
             self.error = None

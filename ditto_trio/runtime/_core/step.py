@@ -222,12 +222,14 @@ class StepRun(StepState):
 
     async def share_event_loop(self) -> None:
         """Keep a handler that only reports cancellable, without the cost of a turn for every token."""
-        if time.perf_counter() > self.slice_ends:
+        now = time.perf_counter()
+        if now > self.slice_ends:
             await anyio.lowlevel.checkpoint()
             self.slice_ends = math.inf
-        else:
+        elif self.slice_ends == math.inf or self.call.reason is not None:
+            # Not for every report, as on asyncio this looks through all the cancel scopes around the task.
             await anyio.lowlevel.checkpoint_if_cancelled()
-        self.slice_ends = min(self.slice_ends, time.perf_counter() + TIME_SLICE)
+            self.slice_ends = min(self.slice_ends, now + TIME_SLICE)
 
     def _update(self, record: StepRecord) -> None:
         record.status, record.attempts = self.status, self.attempts

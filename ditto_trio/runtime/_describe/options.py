@@ -43,10 +43,6 @@ class PlanTerms(NamedTuple):
     hint: object
 
 
-class WhileBusy(float):
-    """A `wait_for_worker` that nobody asked for. Waiting for a missing worker would hide a mistake."""
-
-
 @dataclass(frozen=True, slots=True)
 class Options:
     """`RunOptions`, checked and with the defaults filled in."""
