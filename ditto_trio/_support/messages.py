@@ -52,10 +52,22 @@ def checked_message(message: object) -> Message:
     known = _checked.get(message)
     if known is not None and known.content == content and known.metadata == metadata:
         return known
-    plain = well_formed(to_json(message))
-    name, metadata = plain.get("name"), plain.get("metadata")
-    usual = plain["role"] in _ROLES and isinstance(name, str | None) and isinstance(metadata, dict | None)
-    return _checked.keep(message, Message(**plain) if usual else from_json(Message, plain))
+    copy = copy_of(message)
+    usual = isinstance(copy.name, str | None) and isinstance(copy.metadata, dict | None)
+    return _checked.keep(message, copy if usual and copy.role in _ROLES else from_json(Message, copy))
+
+
+def copy_of(message: Message) -> Message:
+    """Give a message of plain, well-formed data. Text is shared, which makes comparing the two quick."""
+
+    def plain(value: object) -> JsonValue:
+        if value is None:
+            return None
+        mended = well_formed(value if type(value) is str else to_json(value))
+        return value if type(value) is str and mended == value else mended
+
+    content, name, metadata = map(plain, (message.content, message.name, message.metadata))
+    return Message(role=message.role, content=content, name=name, metadata=metadata)
 
 
 def is_part(part: JsonValue) -> bool:

@@ -47,7 +47,8 @@ class Format(NamedTuple):
 
 def parts_of(message: Message, format: Format, dialect: Dialect) -> list[JsonValue] | None:
     """Give content as parts, or None if it is only text."""
-    content = message.content
+    if isinstance(content := message.content, str):
+        return None
     listed = content if isinstance(content, list) else [content]
 
     def is_native(part: JsonValue) -> bool:

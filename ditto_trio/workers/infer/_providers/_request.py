@@ -13,8 +13,7 @@ import pydantic_core
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.dialects import Dialect
 from ditto_trio._support.memo import Memo
-from ditto_trio._support.messages import media_in, text_of
-from ditto_trio._support.text import well_formed
+from ditto_trio._support.messages import copy_of, media_in, text_of
 from ditto_trio.contracts import JsonValue, Message, to_json
 
 from .._checks import require
@@ -57,10 +56,8 @@ def encode_messages(messages: Iterable[Message], encode: Callable[[Message], T])
         if not (
             known and known[0] is encode and known[1] == message.content and known[2] == message.metadata
         ):
-            # A copy, to compare with next time.
-            content, metadata = well_formed(to_json([message.content, message.metadata]))
-            plain = Message(role=message.role, content=content, name=message.name, metadata=metadata)
-            known = _messages.keep(message, (encode, content, metadata, encode(plain)))
+            copy = copy_of(message)  # to compare with next time
+            known = _messages.keep(message, (encode, copy.content, copy.metadata, encode(copy)))
         encoded.append(known[3])
     return encoded
 
@@ -152,7 +149,8 @@ def replay_of(message: Message, kind: str) -> JsonValue:
 
 def is_empty_reply(message: Message) -> bool:
     """Say whether an assistant message has neither text nor calls."""
-    return not note(message, "actionRequests") and not text_of(to_json(message.content)).strip()
+    text = message.content if isinstance(message.content, str) else text_of(to_json(message.content))
+    return not note(message, "actionRequests") and (not text or text.isspace())
 
 
 def reply_text(message: Message) -> str:
