@@ -19,6 +19,9 @@ from ._contracts import Report, SampleInput, SampleOutput
 if TYPE_CHECKING:
     import httpx
 
+# A model may think for minutes before its first word. Half of an agent's 600 s leaves time for a fallback.
+_LONGEST_SILENCE = 300.0
+
 
 class Connections(threading.local):
     """An `HttpClient` that is open while anyone is inside. Each thread's event loop has its own."""
@@ -121,7 +124,13 @@ def _vendor_config(name: str, model: str, env: Mapping[str, str], settings: dict
     key = next(filter(None, (env.get(variable, "").strip() for variable in vendor.key_variables)), None)
     if vendor.needs_key and key is None and "api_key" not in settings:
         raise ConfigError(f"{name}:{model} needs a key. Set {' or '.join(vendor.key_variables)}.")
-    fields = {"kind": vendor.kind, "api_key": key, "model": model, **settings}
+    fields = {
+        "kind": vendor.kind,
+        "api_key": key,
+        "model": model,
+        "idle_timeout": _LONGEST_SILENCE,
+        **settings,
+    }
     try:
         return ProviderConfig(
             **{"base_url": settings.get("base_url") or _base_url(name, vendor, env), **fields}

@@ -40,11 +40,13 @@ class Models(Fallback):
         if not listed:
             raise ConfigError("The list of models is empty.")
         choices: list[Choice] = []
-        for each in listed:
+        for place, each in enumerate(listed, 1):
             if isinstance(each, Models):
                 choices += each._choices  # noqa: SLF001 (our own class)
             else:
-                choices.append(_choice(each, config or _NO_CONFIG, providers or {}, env))
+                choices.append(
+                    _choice(each, config or _NO_CONFIG, providers or {}, env, last=place == len(listed))
+                )
         super().__init__(choices)
         self._over_http = [c.provider for c in choices if isinstance(c.provider, HttpProvider)]
         self._connections = Connections()  # for a configured provider that only a request names
@@ -90,7 +92,12 @@ class Models(Fallback):
 
 
 def _choice(
-    given: object, config: RuntimeConfig, injected: Mapping[str, ModelProvider], env: Mapping[str, str]
+    given: object,
+    config: RuntimeConfig,
+    injected: Mapping[str, ModelProvider],
+    env: Mapping[str, str],
+    *,
+    last: bool,
 ) -> Choice:
     if isinstance(given, HttpProvider):
         return Choice(given, given.name, given.config.model)
@@ -109,4 +116,6 @@ def _choice(
         return Choice(injected[name], name, model)
     if name in config.providers:
         return Choice(HttpProvider(config.providers[name], name=name), name, model)
-    return Choice(HttpProvider(str(given), env=env), name.lower(), model)
+    # Waiting for a busy vendor is no use while another could answer.
+    settings: dict[str, Any] = {} if last else {"max_retries": 0}
+    return Choice(HttpProvider(str(given), env=env, **settings), name.lower(), model)

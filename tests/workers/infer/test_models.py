@@ -145,6 +145,13 @@ async def test_next_model_answers_when_one_fails_before_any_output():
     )
 
 
+async def test_busy_vendor_is_waited_for_only_when_it_is_last_in_the_list():
+    busy = json_reply({}, status=429, headers={"retry-after": "0"})
+    async with serve(busy, busy, openai_reply("Hi")) as server:
+        (await ask(infer.Models(["vllm:a", "vllm:b"], env={"VLLM_BASE_URL": server.url}))).unwrap()
+    assert [request.json["model"] for request in server.requests] == ["a", "b", "b"]
+
+
 async def test_no_other_model_is_asked_after_output_or_a_cancel():
     spare, scope = ScriptedProvider("Spare"), anyio.CancelScope()
     assert (await ask(infer.Models([ScriptedProvider(["Half", DOWN]), spare]))).error.message == "Down."
