@@ -1,9 +1,11 @@
 """Chromium, driven through chromedriver's WebDriver protocol."""
 
+import base64
 import os
 import re
 import signal
 import subprocess
+import time
 from contextlib import contextmanager
 
 import httpx
@@ -16,7 +18,7 @@ _FLAGS = [
     "--disable-dev-shm-usage",
     "--disable-gpu",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND",  # pages are files, so it has no use for the network
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # pages are files, or the test's own
 ]
 
 
@@ -37,13 +39,34 @@ class Browser:
         self._devtools("Emulation.setDeviceMetricsOverride", **size)
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         self._devtools("Emulation.setEmulatedMedia", features=features)
-        self._send("url", url=path.as_uri())
+        self._send("url", url=path if isinstance(path, str) else path.as_uri())
 
     def evaluate(self, expression, *arguments):
         """Give an expression's value, once the page has drawn what the last action changed."""
         drawn = "await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
         script = f"return (async () => {{ {drawn}; return {expression}; }})()"
         return self._send("execute/sync", script=script, args=arguments)
+
+    def until(self, expression, *arguments):
+        """Wait for an expression to be true."""
+        deadline = time.monotonic() + 45
+        while not self.evaluate(expression, *arguments):
+            assert time.monotonic() < deadline, (
+                expression,
+                arguments,
+                self.evaluate("document.body.innerText"),
+            )
+
+    def reload(self):
+        self._send("refresh")
+
+    def screenshot(self, path):
+        path.write_bytes(base64.b64decode(self._client.get("screenshot").json()["value"]))
+
+    def press(self, *keys):
+        """Press keys one after another, wherever the focus is."""
+        strokes = [{"type": kind, "value": key} for key in keys for kind in ("keyDown", "keyUp")]
+        self._send("actions", actions=[{"type": "key", "id": "keyboard", "actions": strokes}])
 
     def each(self, selector, expression="element.textContent"):
         return self.evaluate(

@@ -1,0 +1,14 @@
+"""An agent in front of people: an ASGI app for standard front ends, with a page and stored conversations."""
+
+from ._app import Caller, create_chat_app
+from ._asks import ChatLimits
+from ._store import ConversationInfo, ConversationStore, OpenConversation
+
+__all__ = [
+    "Caller",
+    "ChatLimits",
+    "ConversationInfo",
+    "ConversationStore",
+    "OpenConversation",
+    "create_chat_app",
+]
