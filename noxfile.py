@@ -92,11 +92,8 @@ def packaging(session):
     session.run("uv", "build", "--quiet", "--out-dir", scratch)  # the wheel is built from the sdist
     (wheel,) = scratch.glob("*.whl")
     first_program = re.search(r"```python\n(.*?)```", (root / "README.md").read_text("utf-8"), re.S)[1]
-    importers = {
-        "server": "import hypercorn",
-        "vector": "import numpy",
-        **{name: f"import ditto_trio.adapters.{name}" for name in EXTRAS.keys() - {"server", "vector"}},
-    }
+    libraries = {"cost": "genai_prices", "cron": "cronsim", "server": "hypercorn", "vector": "numpy"}
+    importers = {name: f"import {libraries.get(name, f'ditto_trio.adapters.{name}')}" for name in EXTRAS}
     trials = [(str(wheel), first_program), (f"git+{root.as_uri()}", first_program)]
     trials += [(f"{wheel}[{extra}]", importers[extra]) for extra in EXTRAS]
 

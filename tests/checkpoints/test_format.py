@@ -1,5 +1,6 @@
-"""Runs that format 1 stored must resume in every later release. Never make the fixtures again."""
+"""Runs that any format has stored must resume in every later release. Never make the fixtures again."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -69,6 +70,27 @@ async def test_version_1_tables_resume(postgres_dsn):
         await check_fixture(store)
 
 
+async def every_kind_of_call(plan):
+    plan.remember("note", plan.recall("note", "first"))
+    won = await plan.race(lambda plan: plan.invoke(WORK, "loser"), lambda plan: plan.receive("go"))
+    mapped = await plan.map(inner, "ab")
+    await plan.sleep(0)
+    asked = await plan.gather(lambda plan: plan.ask("How many?", type=int), lambda plan: plan.plan(outer))
+    return [won, mapped, list(asked), plan.recall("note")]
+
+
+async def test_a_run_of_format_2_resumes(store):
+    entries = json.loads((FIXTURES / "entries-v2.json").read_text("utf-8"))
+    await store.claim("job", "loader", 600)
+    await store.write("job", "loader", 600, {key: json.dumps(entry) for key, entry in entries.items()})
+    await store.release("job", "loader", "paused")
+    job = Job(store)
+    (question,) = (await job.checkpoint.inspect()).questions
+    await job.checkpoint.answer(question.id, 3)
+    result = await job.call("plan", every_kind_of_call)
+    assert (result, job.ran) == (["now", ["A", "B"], [3, ["'card'", "FIRST", "LAST"]], "first"], {})
+
+
 async def test_a_newer_file_is_refused(tmp_path):
     path = shutil.copy(FIXTURES / "runs-v1.sqlite", tmp_path)
     with closing(sqlite3.connect(path)) as database:
@@ -80,7 +102,7 @@ async def test_a_newer_file_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("entries", "told"),
     [
-        ({"run": '{"format": 2}'}, "Upgrade ditto-trio"),
+        ({"run": '{"format": 3}'}, "Upgrade ditto-trio"),
         ({"run": None}, "damaged"),
         ({"run": '{"format": 1}'}, "damaged"),
         ({"step:x": "{"}, "damaged"),
