@@ -15,7 +15,7 @@ def as_node_type(node: NodeType[Any, Any] | str) -> NodeType[Any, Any]:
 
 
 def result_in(output: object) -> NodeResult[Any] | None:
-    """Give the `NodeResult` that an output is. From a remote node with no declared types, it comes as JSON."""
+    """Give the `NodeResult` that an output is. From a remote node with no types, it comes as JSON."""
     if isinstance(output, NodeResult):
         return output
     if type(output) is dict and "executionId" in output and "status" in output:

@@ -77,7 +77,7 @@ class Checkpoint:
         )
 
     async def answer(self, question_id: str, answer: JsonValue) -> None:
-        """Store what `ask` will return. One of the wrong type is refused, and the first that is taken stands."""
+        """Store what `ask` will return. A wrong type is refused, and the first answer taken stands."""
         plain = to_json(answer)
         entries = Entries(self._run_id, (await self._store.read(self._run_id))[1])
         if question_id not in entries.answers:

@@ -1,4 +1,4 @@
-"""One call of a durable run: claiming it, checking that it is the same call, doing the work, and letting go."""
+"""One call of a durable run: claiming it, checking that it is the same call, working, and letting go."""
 
 import logging
 import uuid

@@ -9,12 +9,12 @@
 
 "started" is the intent. Found in a run that nobody drives, it means that the outcome is unknown.
 
-A call's `track` is the key of the function that made it: the seed, a nested plan's own key, or for a branch its
-fork's key, a slash and its index. `sequence` is the same, unless a task group of the plan's own made the call.
-`began` and `ended` count all starts and ends in the run.
+A call's `track` is the key of the function that made it: the seed, a nested plan's own key, or for a branch
+its fork's key, a slash and its index. `sequence` is the same, unless a task group of the plan's own made the
+call. `began` and `ended` count all starts and ends in the run.
 
-Format 1 had only graphs among its calls, with no `track`. Its entries stay as they are, and the header of such a
-run says `"beganAs": 1` from its next write on.
+Format 1 had only graphs among its calls, with no `track`. Its entries stay as they are, and the header of
+such a run says `"beganAs": 1` from its next write on.
 """
 
 import json

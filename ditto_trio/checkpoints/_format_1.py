@@ -1,8 +1,8 @@
 """Resuming a run that format 1 began.
 
-That format stored graphs only. So in such a run a nested plan has no entry, and is known by the order in which its
-look-alikes start. It also knew a ReAct flow by its whole request, and the flow's graphs by its whole history,
-neither of which a later release can reproduce. These are found by their order instead.
+That format stored graphs only. So in such a run a nested plan has no entry, and is known by the order in
+which its look-alikes start. It also knew a ReAct flow by its whole request, and the flow's graphs by its
+whole history, neither of which a later release can reproduce. These are found by their order instead.
 """
 
 from collections import Counter, defaultdict, deque

@@ -1,4 +1,4 @@
-"""What reaches an open run from outside: answers and messages. Anyone may add them to the store at any time."""
+"""What reaches an open run from outside: answers and messages. Anyone may store them at any time."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Each kind of call that a durable plan can make: how it is described, and what it does when it is made again."""
+"""Each kind of call that a durable plan can make: how it is described, and what it does on a resume."""
 
 import math
 import sys

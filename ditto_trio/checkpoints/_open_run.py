@@ -2,8 +2,8 @@
 
 Invariants:
 
-1. A call is *owed* while it is stored, its function is running, and the replay has not come to it. A call that
-   is new waits until none is owed. A plan that has changed never gets that far, so it repeats no effect.
+1. A call is *owed* while it is stored, its function is running, and the replay has not come to it. A call
+   that is new waits until none is owed. A plan that has changed never gets that far, so it repeats no effect.
 2. After `abort`, no step starts, and the call raises that error even if a plan swallows it.
 """
 

@@ -31,7 +31,7 @@ from ._waiting import Activity, Waiter
 
 @dataclass(slots=True)
 class _Asked:
-    """The questions of a step that has been dispatched, with those of the calls that it makes through `ctx`."""
+    """The questions of a running step, with those of the calls that it makes through `ctx`."""
 
     ever: dict[str, Entry]  # by id, with their terms
     attempt: int = 0

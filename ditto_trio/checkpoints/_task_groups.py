@@ -1,16 +1,18 @@
 """Replaying a plan that opens task groups, or cancel scopes, of its own. No other plan needs this file.
 
-The branches of `plan.gather` and its kin have names, and such tasks have none. So their calls are recognised by
-what they look like, and the plan is led down its old path by the order in which it is given their outcomes.
+The branches of `plan.gather` and its kin have names, and such tasks have none. So their calls are recognised
+by what they look like, and the plan is led down its old path by the order in which it is given their
+outcomes.
 
 Invariants:
 
 1. Outcomes reach the plan one at a time, and stored ones in the order they first did.
-2. Look-alike graphs are told apart by what their steps were given, and look-alike plans by their `hint`. Those
-   that were given the same are interchangeable. What cannot be told apart is refused.
+2. Look-alike graphs are told apart by what their steps were given, and look-alike plans by their `hint`.
+   Those that were given the same are interchangeable. What cannot be told apart is refused.
 3. Nothing shows whether a task will still come to its call. A replay that has stood still for `PATIENCE`
    seconds longer than the plan first took has diverged.
-4. An error that only other tasks went on from, while its own was still unwinding, is tried again if it ends the run.
+4. An error that only other tasks went on from, while its own was still unwinding, is tried again if it ends
+   the run.
 """
 
 import math

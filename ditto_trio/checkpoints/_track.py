@@ -1,16 +1,17 @@
-"""The calls of one function of a plan, which runs again from its top and must be led down the path that it took.
+"""The calls of one function of a plan, which runs again from its top and is led down its old path.
 
-A *track* is such a function: a plan's own, or a branch's. A call is known by its track, its description and how
-many just like it came before, so nothing depends on the order in which tasks happen to run.
+A *track* is such a function: a plan's own, or a branch's. A call is known by its track, its description and
+how many just like it came before, so nothing depends on the order in which tasks happen to run.
 
 Invariants:
 
-1. A call whose outcome is final gets it again. One that is stored without, goes on. Any other is new, and waits
-   until the replay has caught up.
-2. An error, a cancellation or a failed result is final only once its own track goes on from it. Until then it is
-   a `Setback`, which a track that ends hands to the one around it.
-3. A *frozen* track belongs to a branch that was given up. It gets its final outcomes again, so that it leaves the
-   plan's variables as it did, and then waits to be cancelled. It starts nothing, except a cleanup that a crash cut off.
+1. A call whose outcome is final gets it again. One that is stored without, goes on. Any other is new, and
+   waits until the replay has caught up.
+2. An error, a cancellation or a failed result is final only once its own track goes on from it. Until then it
+   is a `Setback`, which a track that ends hands to the one around it.
+3. A *frozen* track belongs to a branch that was given up. It gets its final outcomes again, so that it leaves
+   the plan's variables as it did, and then waits to be cancelled. It starts nothing, except a cleanup that a
+   crash cut off.
 """
 
 import math
@@ -250,11 +251,11 @@ class Track:
     def _out_of_order(self, request: Request) -> CheckpointError:
         expected = self.run.entries.calls[next(iter(self._in_sequence))]
         same = "with the same items" if request.kind == "map" else "in the same shape and with the same input"
-        how = f"its plan has come to {request.kind} {request.name!r} without coming to {name_of(expected)} {same}"
+        how = f"its plan has come to {request.kind} {request.name!r}, and not to {name_of(expected)} {same}"
         return self.replay.groups.refuse(how) if self.unnamed else self.run.changed(how)
 
     async def catch_up(self, activity: Activity, moment: float = math.inf, *, stoppable: bool = True) -> None:
-        """Wait for the stored calls that began before `moment`: all of them, or those before an earlier error."""
+        """Wait for the stored calls that began before `moment`: all, or those before an old error."""
         run, groups = self.run, self.replay.groups
         if groups.in_replay or not run.has_come_to(moment):
             with self.stoppable() if stoppable else nullcontext():
@@ -289,7 +290,7 @@ class Track:
         run = self.run
         if run.finished:
             raise run.changed(
-                f"it finished without running {request.kind} {request.name!r} in this shape and with this input"
+                f"it finished without running {request.kind} {request.name!r} in this shape, with this input"
             )
         if (reason := run.driver.stopping()) in ("stopped", "shutdown") and not request.cleanup:
             # Nothing would run, and a resume may well not come this way.

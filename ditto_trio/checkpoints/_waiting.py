@@ -1,7 +1,7 @@
 """Knowing when a run can do nothing but wait, and pausing it then.
 
-The functions of a plan and the calls that they have open form a tree of `Activity`s. One with children is idle
-when all of them are, and one without is idle while it waits.
+The functions of a plan and the calls that they have open form a tree of `Activity`s. One with children is
+idle when all of them are, and one without is idle while it waits.
 
 Invariants:
 

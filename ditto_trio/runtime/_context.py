@@ -155,7 +155,7 @@ class WorkerContext:
         hint: object = None,
         **options: Unpack[RunOptions],
     ) -> T:
-        """Run a plan as part of this step. A checkpoint stores the step as a whole, and not the plan's graphs."""
+        """Run a plan as part of this step. A checkpoint stores the step, and not the plan's graphs."""
         terms = PlanTerms(max_graphs, concurrency, workers, name, strict, hint)
         return await run_plan(self._launcher, None, fn, args, terms, options)
 

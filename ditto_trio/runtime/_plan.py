@@ -147,7 +147,7 @@ class Plan:
     @overload
     async def gather(self, *branches: _Branch[T]) -> tuple[T, ...]: ...
     async def gather(self, *branches: _Branch[Any]) -> tuple[Any, ...]:
-        """Run branches side by side, and give all results. After an error the others finish, and it is raised."""
+        """Run branches side by side, and give all results. An error is raised once the rest have ended."""
         return tuple(await self._fork("gather", branches, len(branches)))
 
     async def map(

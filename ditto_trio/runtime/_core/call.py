@@ -1,7 +1,7 @@
 """A call: one piece of awaited work, from its acceptance until nothing of it is running.
 
-A call runs either the steps of a graph or a *body*: a function, such as a plan's, that makes calls of its own.
-Its tasks are its *branches*.
+A call runs either the steps of a graph or a *body*: a function, such as a plan's, that makes calls of its
+own. Its tasks are its *branches*.
 
 Invariants:
 

@@ -2,8 +2,9 @@
 
 Invariants:
 
-1. A function may catch a graph's error and go on. It cannot go on after an *ending*: a stop, a pause, a failure
-   of its checkpoint, or a spent budget. Every later call raises that error again, and so does the function.
+1. A function may catch a graph's error and go on. It cannot go on after an *ending*: a stop, a pause, a
+   failure of its checkpoint, or a spent budget. Every later call raises that error again, and so does the
+   function.
 2. A stop is raised only once the plan's other graphs have ended, or a task group would cut them short.
 3. A function that keeps catching its ending is unwound by an exception that `except Exception` lets through.
 """

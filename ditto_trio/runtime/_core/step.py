@@ -164,7 +164,7 @@ class StepRun(StepState):
         return self.pause()
 
     def _stored_step(self) -> "tuple[StepRun, list[list[str]]]":
-        """Give the step that this one is stored as, and the way there. What runs inside a step is not stored."""
+        """Give the step that this one is stored as, and the way there. Steps inside steps are not stored."""
         step, place = self, []
         while step.call.journal is None and step.call.within is not None:
             place.append([step.run.graph.id, step.spec.id])
