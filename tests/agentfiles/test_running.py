@@ -17,6 +17,8 @@ from ditto_trio import (
 )
 from ditto_trio.agentfiles import AgentFileError, open_agent_file
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, SqliteCheckpointStore
+from ditto_trio.jobs import JobQueue
+from ditto_trio.transports import open_worker_process
 from ditto_trio.workers import memory
 from tests.support.agent_files import agent, call, count, graph, leaf, load, op, ref, repeat, run, worker
 
@@ -155,3 +157,24 @@ async def test_a_resume_repeats_no_leaf_that_succeeded_and_refuses_a_changed_fil
             assert caught.value.code == "RUN_CHANGED"
         assert await attempt("old") == await attempt("old") == [2, "old"]
     assert log == ["c/x#1.0.0", "c/x#1.0.1"]
+
+
+async def test_a_file_runs_as_a_job_on_a_worker_in_another_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    a_memory = {"id": "m", "key": "drink", "content": ref("input.drink")}
+    loading = graph(
+        leaf("load", type="CONTEXT.LOAD", input={"sources": [a_memory]}), output=ref("nodes.load")
+    )
+    file = load(agent(loading, deployment={"bindings": {"main": {"load": "far"}}}))
+    async with (
+        SqliteCheckpointStore(tmp_path / "jobs.db") as store,
+        Runtime() as runtime,
+        open_worker_process(runtime, "tests.support.agent_files:served"),
+        anyio.create_task_group() as group,
+    ):
+        jobs = JobQueue(store)
+        group.start_soon(jobs.work, runtime, {"load": file.plan})
+        assert await jobs.result(await jobs.start("load", {"drink": "tea"})) == {
+            "items": [{"id": "m", "content": "tea"}]
+        }
+        group.cancel_scope.cancel()

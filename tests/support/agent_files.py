@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ditto_trio import define_worker
+from ditto_trio import create_context_worker, define_worker
 from ditto_trio.agentfiles import AgentFile, AgentFileError, open_agent_file
 
 
@@ -81,3 +81,6 @@ def worker(log=None):
 async def run(definition, input=None, log=None, **options):
     async with open_agent_file(load(definition), workers={"test": worker(log)}) as opened:
         return await opened.run(input, **options)
+
+
+served = {"far": create_context_worker()}

@@ -22,8 +22,7 @@ from ._messages import to_messages
 from ._policy import ContextPolicy
 from ._rag import RagCandidate, create_rag_strategy
 from ._select import Selector
-from ._state import ContextStateStore, InMemoryContextStore, StoredContext, scope_key
-from ._state import conflict as state_conflict
+from ._state import ContextStateStore, InMemoryContextStore, StoredContext, scope_key, state_conflict
 from ._worker import create_context_worker
 
 __all__ = [
