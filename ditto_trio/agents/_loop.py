@@ -54,8 +54,9 @@ class AgentLoop(ABC):
         self._waiting = waiting
         self._pieces: list[str] | None = None  # of the reply that is being written
         self._refusal: AgentError | None = None
+        options: StepOptions = {"label": "model", **sample_options}
         self._sample = Graph[int](f"{self.graphs}.sample").node(
-            "sample", SAMPLE, [], lambda *_: self.request, label="model", **sample_options
+            "sample", SAMPLE, [], lambda *_: self.request, **options
         )
         self._actions_id = f"{self.graphs}.actions"
 
@@ -170,7 +171,8 @@ class AgentLoop(ABC):
     async def _act(self) -> str | None:
         self.acting = True
         note = f"calls {self.turn}"
-        stored, done, waiting = self.plan.recall(note, []), [], list(self.actions.values())
+        stored, waiting = self.plan.recall(note, []), list(self.actions.values())
+        done: list[Mapping[str, Route]] = []
         while waiting:
             done.append(routes := stored[len(done)] if len(done) < len(stored) else self.route(waiting))
             if len(done) > len(stored):

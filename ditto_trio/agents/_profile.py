@@ -197,7 +197,12 @@ class Tree:
 
     def _check_deps_types(self, agent: Profile) -> None:
         kit = self.kits[agent]
-        for other in (*kit.tools.values(), *kit.below.values(), *kit.handoffs.values()):
+        others: list[RegisteredTool | Profile] = [
+            *kit.tools.values(),
+            *kit.below.values(),
+            *kit.handoffs.values(),
+        ]
+        for other in others:
             if None not in (agent.deps_type, other.deps_type) and not _fits(agent.deps_type, other.deps_type):
                 # An agent that hands back asks for less than the run is known to have.
                 if isinstance(other, Profile) and _fits(self.top.deps_type or object, other.deps_type):

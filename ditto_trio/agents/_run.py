@@ -60,7 +60,7 @@ class Run:
         self.on = _runner_of(given.get("on"))
         self.history = Conversation() if (history := given.get("history")) is None else history
         self._kept = kept
-        self._prompt = messages_of(prompt, self.history)
+        self._prompt = messages_of([prompt] if isinstance(prompt, Message) else prompt, self.history)
         self._timeout = given.get("timeout") or tree.top.timeout
         self._options = cast(
             RunOptions, {k: v for k, v in given.items() if k in RunOptions.__optional_keys__}

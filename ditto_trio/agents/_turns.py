@@ -162,7 +162,8 @@ class Turns(AgentLoop):
         )
         id = digest(request.messages)  # so that a resume never gives it the reply to another question
         sent = self._hook_requests[id] = self._within_budget(request)
-        graph = Graph[int](_HOOK_GRAPH).node(id, SAMPLE, [], lambda *_: sent, label=name, **self._sampling)
+        options: StepOptions = {"label": name, **self._sampling}
+        graph = Graph[int](_HOOK_GRAPH).node(id, SAMPLE, [], lambda *_: sent, **options)
         unpriced = self._spending.unpriced
         reply = reply_in((await self.guarded(lambda: self.plan.run(graph, self.turn)))[id])
         if self._spending.unpriced > unpriced:

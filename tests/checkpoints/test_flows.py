@@ -1,9 +1,10 @@
 import json
+from dataclasses import replace
 
 import anyio
 import pytest
 
-from ditto_trio import ToolCall, create_context_worker
+from ditto_trio import Message, ToolCall, create_context_worker
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, RunPausedError, UnknownOutcomeError
 from ditto_trio.flows import (
     Conversation,
@@ -17,7 +18,7 @@ from ditto_trio.testing import ScriptedProvider
 from ditto_trio.workers.context import ContextItem
 from ditto_trio.workers.infer import InferError
 from ditto_trio.workers.interaction import ToolResult, ask_for_approval, tool
-from tests.support.flows import agent_runtime, call, statuses
+from tests.support.flows import agent_runtime, call, contents, statuses
 
 pytestmark = pytest.mark.anyio
 
@@ -166,3 +167,38 @@ async def test_a_flow_inside_a_durable_plan_pauses_and_resumes_with_it(shop):
         await attempt(call("1", "refund", amount=5))
     await shop.checkpoint.answer(raised.value.questions[0].id, True)
     assert (await attempt("Done."), shop.effects) == ("Done.", ["first", 5])
+
+
+async def approve(shop, answer, *replies, **options):
+    with pytest.raises(RunPausedError) as raised:
+        await shop.react(*replies, call("1", "refund", amount=5), **options)
+    await shop.checkpoint.answer(raised.value.questions[0].id, answer)
+
+
+async def test_a_paused_flow_resumes_with_other_instructions_tools_and_history(shop):
+    history = Conversation([Message(role="user", content="Hi"), Message(role="assistant", content="Hello")])
+    await approve(shop, True, call("0", "note", text="hi"), system="It is Monday.", history=history)
+    shop.tools = [replace(shop.tools[1], description="Pay back.")]
+    history = Conversation(history.messages[2:])
+    assert (await shop.react("Done.", system="It is Tuesday.", history=history)).text == "Done."
+    assert (shop.effects, contents(history)) == (["hi", 5], ["Help", "", "Noted.", "", "Refunded.", "Done."])
+
+
+async def test_a_denial_stands_when_the_tool_no_longer_requires_approval(shop):
+    await approve(shop, False)
+    shop.tools = [replace(shop.tools[1], requires_approval=False)]
+    result = await shop.react("Sorry.")
+    assert (shop.effects, result.observations[0].error.code) == ([], "APPROVAL_DENIED")
+
+
+async def test_the_model_is_told_of_a_tool_that_has_gone_since_its_approval(shop):
+    await approve(shop, True)
+    shop.tools = shop.tools[:1]
+    assert (await shop.react("Sorry.")).text == "Sorry."
+    assert (shop.effects, "no longer exists" in shop.model.requests[0].messages[-1].content) == ([], True)
+
+
+async def test_a_higher_limit_on_calls_runs_only_those_that_were_left(shop):
+    calls = [call(id, "note", text=id) for id in "ab"]
+    assert (await shop.react(calls, max_action_calls=1)).stop_reason == "max_action_calls"
+    assert ((await shop.react("Done.", max_action_calls=2)).text, shop.effects) == ("Done.", ["a", "b"])

@@ -55,3 +55,9 @@ async def test_a_timeout_inside_a_plan_leaves_the_plan_free_to_go_on(autojump_cl
 
     async with agent_runtime(ScriptedProvider(math.inf, "Done")) as runtime:
         assert await runtime.plan(patient) == ("timeout", "Done")
+
+
+@pytest.mark.parametrize("timeout", [100, math.inf])
+async def test_an_explicit_timeout_lifts_the_limit_on_model_calls_too(autojump_clock, timeout):
+    async with agent_runtime(ScriptedProvider([60, "Done"])) as runtime:
+        assert (await run_react_flow(runtime, "Go", timeout=timeout)).text == "Done"

@@ -19,6 +19,7 @@ from ditto_trio import (
     Runtime,
     RuntimeClosedError,
     RuntimeConfig,
+    ToolCall,
     Usage,
     WorkerContext,
     create_infer_worker,
@@ -475,3 +476,30 @@ async def test_mcp_tools_get_names_that_vendors_accept_and_reach_their_own_serve
         found = await runtime.invoke(interaction.MCP, {"operation": "discover"})
         await run_react_flow(runtime, "Go", tools=found.capabilities, history=history)
     assert contents(history)[2:4] == ["h files/read.v2", "w files/read.v2"]
+
+
+@pytest.mark.parametrize(
+    "slip", [call("a", "other"), ToolCall(id="a", name="echo", arguments="{"), "Three", {"size": "big"}, ""]
+)
+async def test_with_retries_the_model_may_correct_a_slip(slip):
+    schema = {"type": "object", "properties": {"size": {"type": "integer"}}}
+    result, history, _ = await react(slip, {"size": 3}, output_schema=schema, retries=1)
+    assert result.unwrap().value == {"size": 3}
+    assert Conversation(history.messages) == history
+    result, _, _ = await react(slip, slip, output_schema=schema, retries=1)
+    assert (result.stop_reason, result.error.code) == ("error", "TOO_MANY_RETRIES")
+
+
+async def test_a_rejected_reply_keeps_its_usage_and_the_record_has_the_failure():
+    record = RunRecord()
+    result, _, _ = await react(call("a", "other"), usage=Usage(total_tokens=7), record=record)
+    assert (result.usage.total_tokens, record.error.code) == (7, "UNDECLARED_ACTION")
+
+
+async def test_a_return_value_that_is_not_json_is_still_a_success():
+    @tool
+    async def odd() -> dict:
+        return {2024: math.nan, "raw": b"\xff", "text": "\ud83d"}
+
+    result, history, _ = await react(call("a", "odd"), "Done", tools=[odd])
+    assert (result.status, statuses(history)) == ("completed", {"a": "success"})

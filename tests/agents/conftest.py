@@ -1,0 +1,3 @@
+from tests.support.durable import store
+
+__all__ = ["store"]
