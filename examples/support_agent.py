@@ -11,12 +11,12 @@ import sys
 
 import anyio
 
-from ditto_trio import NodeType, Plan, Runtime, SandboxPolicy, ToolCall, WorkerContext, define_worker
+from ditto_trio import Agent, NodeType, Plan, Runtime, SandboxPolicy, ToolCall, WorkerContext, define_worker
+from ditto_trio.agents import tool
 from ditto_trio.checkpoints import Checkpoint, RunPausedError, SqliteCheckpointStore
-from ditto_trio.flows import run_react_flow
 from ditto_trio.testing import ScriptedProvider
 from ditto_trio.transports import open_worker_process
-from ditto_trio.workers import infer, interaction, memory
+from ditto_trio.workers import infer, memory
 
 STATUS = NodeType("ORDERS.STATUS", int, str, idempotent=True)
 
@@ -28,63 +28,55 @@ async def status(number: int, ctx: WorkerContext) -> str:
 workers = {"orders": define_worker("ORDERS", nodes={STATUS: status})}  # these run in the child process
 
 
-@interaction.tool(idempotent=True)
+@tool(idempotent=True)
 async def look_up(number: int, ctx: WorkerContext) -> str:
     """Say what became of an order."""
     return await ctx.invoke(STATUS, number)
 
 
-@interaction.tool(requires_approval=True)
+@tool(requires_approval=True)
 async def refund(amount: int) -> str:
     """Pay an amount back."""
     print(f"paid {amount}")
     return f"Refunded {amount}."
 
 
-TOOLS = [look_up, refund]
+def pretend_to_think(request: infer.SampleInput) -> ToolCall | str:
+    if "Refunded" in request.messages[0].content:
+        return "That order has been refunded already."
+    results = [message.content for message in request.messages if message.role == "tool"]
+    if not results:
+        return ToolCall(id="a", name="look_up", arguments={"number": 7})
+    return " ".join(results) if results[1:] else ToolCall(id="b", name="refund", arguments={"amount": 40})
+
+
+agent = Agent(
+    ScriptedProvider(pretend_to_think, repeat=True),
+    instructions=lambda told: f"You help customers. You told this one before: {told}",
+    tools=[look_up, refund],
+    deps_type=list[str],
+    timeout=20,
+)
 
 
 async def support(plan: Plan, customer: str, question: str) -> str:
     found = await plan.invoke(memory.QUERY, memory.QueryInput(filter={"metadata.customer": customer}))
-    system = (
-        f"You help customers. You told this one before: {[item.content for item in found.unwrap().items]}"
-    )
-    answer = (await run_react_flow(plan, question, system=system, tools=TOOLS)).unwrap().text
-    note = memory.MemoryDraft(content=answer, metadata={"customer": customer})
+    result = await agent.run(question, deps=[item.content for item in found.unwrap().items], on=plan)
+    note = memory.MemoryDraft(content=result.output, metadata={"customer": customer})
     (await plan.invoke(memory.WRITE, memory.WriteInput(memories=[note]))).unwrap()
-    return answer
-
-
-def pretend_to_think(request: infer.SampleInput) -> ToolCall | str:
-    system, _, *calls_and_results = request.messages
-    if "Refunded" in str(system.content):
-        return "That order has been refunded already."
-    if not calls_and_results:
-        return ToolCall(id="a", name="look_up", arguments={"number": 7})
-    if len(calls_and_results) == 2:
-        return ToolCall(id="b", name="refund", arguments={"amount": 40})
-    return " ".join(str(result.content) for result in calls_and_results[1::2])
+    return result.output
 
 
 async def main(ticket: str = "ticket-1") -> None:
+    sandbox = SandboxPolicy(tools=["look_up", "refund"])
     async with (
         memory.SqliteMemoryStore("memories.db") as memories,
         SqliteCheckpointStore("runs.db") as runs,
-        Runtime(
-            providers={"script": ScriptedProvider(pretend_to_think, repeat=True)},
-            sandbox=SandboxPolicy(tools=["look_up", "refund"]),
-            workers=[
-                infer.create_infer_worker(),
-                memory.create_memory_worker(store=memories),
-                interaction.create_interaction_worker(tools=TOOLS, approver=interaction.ask_for_approval),
-            ],
-        ) as runtime,
+        Runtime(sandbox=sandbox, workers=[memory.create_memory_worker(store=memories)]) as runtime,
         open_worker_process(runtime, "support_agent:workers"),
     ):
         try:
-            with anyio.fail_after(20):
-                checkpoint = Checkpoint(runs, ticket)
-                print(await runtime.plan(support, "zoe", "Where is order 7?", checkpoint=checkpoint))
+            print(await runtime.plan(support, "zoe", "Where is 7?", checkpoint=Checkpoint(runs, ticket)))
         except RunPausedError as pause:
             for question in pause.questions:
                 command = f"ditto-trio runs answer runs.db {ticket} {question.id} true"

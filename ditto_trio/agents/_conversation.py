@@ -1,6 +1,7 @@
 """The history of an agent, as its user holds it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Self, TypeAlias
 
@@ -147,6 +148,13 @@ def _is_part(item: object) -> bool:
     return isinstance(item, Mapping) and "type" in item
 
 
+def _decoded(given: list[Message]) -> list[Message]:
+    if all(isinstance(message, Message) for message in given):
+        with suppress(ContractError):  # below, the error also says which message is wrong
+            return [checked_message(message) for message in given]  # the same objects, whose JSON is kept
+    return from_json(list[Message], well_formed(to_json(given)))
+
+
 def checked_messages(given: Iterable[Message]) -> list[Message]:
     """Give a copy of some messages, unless a call in them lacks its result or a result its call."""
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
@@ -154,8 +162,7 @@ def checked_messages(given: Iterable[Message]) -> list[Message]:
             f"Expected a list of Message, not {type(given).__name__}. To restore a saved conversation, use "
             "Conversation.from_json."
         )
-    listed = list(given)
-    messages = from_json(list[Message], well_formed(to_json(listed))) if listed else []
+    messages = _decoded(list(given))
     unanswered: list[str] = []
     for place, message in enumerate(messages):
         metadata = message.metadata or {}

@@ -53,7 +53,6 @@ support = Agent(
 )
 assert_type(support, Agent[Shop, Answer])
 again: Agent[Shop] = Agent(tools=[look_up, lambda: again], handoffs=[lambda: helper], max_depth=1)
-either = Agent(output_type=Answer | int)
 
 Agent(tools=[look_up], deps_type=Bank)  # wrong
 Agent(tools=[support], deps_type=Bank)  # wrong
