@@ -99,7 +99,7 @@ def log_of(history: Conversation) -> Log:
     """Give the side of a conversation that only the loop may write to."""
     if not isinstance(history, Conversation):
         raise ContractError(f"history must be a Conversation, not {type(history).__name__}.")
-    return history._log
+    return history._log  # noqa: SLF001 (the one door to it, kept out of the public names)
 
 
 def _share_out(heard: str, replies: Sequence[tuple[int, str]]) -> dict[int, str] | None:
