@@ -90,6 +90,18 @@ class SqlCheckpointStore(CheckpointStore, ABC):
             await self._migrate(name, migrations)
             self._created.add((name, len(migrations)))
 
+    async def has_tables(self, name: str) -> bool:
+        """Say whether any process has created the tables called `name`, without changing anything."""
+
+        def look(sql: Sql) -> bool:
+            if self.dialect == "sqlite" and not [
+                *sql("SELECT 1 FROM sqlite_master WHERE name = 'ditto_formats'")
+            ]:
+                return False
+            return bool([*sql("SELECT 1 FROM ditto_formats WHERE name = ?", name)])
+
+        return any(name == created for created, _ in self._created) or await self.query(look)
+
     async def query(self, body: Callable[[Sql], T]) -> T:
         """Call `body(sql)` in a thread, on one snapshot of the database."""
         return await self._database.read(lambda db: body(partial(self._execute, db)))

@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, TypeAlias, get_args
 
 import anyio
@@ -149,9 +148,8 @@ async def _list(store: SqlCheckpointStore, arguments: argparse.Namespace) -> Non
 
 async def _page_after(store: SqlCheckpointStore, after: str) -> list[RunInfo | JobInfo]:
     """Give the next runs, and of those that are jobs, what their queue knows."""
-    runs, jobs = await store.list_runs(after=after, limit=_PAGE), {}
-    with suppress(CheckpointError):  # the store has no tables for jobs, and we may not create them
-        jobs = {job.id: job for job in await JobQueue(store).list_runs(after=after, limit=_PAGE)}
+    runs = await store.list_runs(after=after, limit=_PAGE)
+    jobs = {job.id: job for job in await JobQueue(store).list_runs(after=after, limit=_PAGE)}
     return [jobs.get(run.id, run) for run in runs]
 
 
@@ -159,7 +157,9 @@ async def _show(store: SqlCheckpointStore, arguments: argparse.Namespace) -> Non
     state: RunState | JobState
     try:
         state = await JobQueue(store).inspect(arguments.run_id)
-    except CheckpointError:
+    except CheckpointError as error:
+        if error.code != "RUN_NOT_FOUND":
+            raise
         state = await Checkpoint(store, arguments.run_id).inspect()
     if arguments.json:
         print(json.dumps(to_json(state), indent=2))

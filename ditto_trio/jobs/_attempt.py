@@ -49,10 +49,10 @@ class Attempt:
         self._record = RunRecord()
 
     async def make(self) -> None:
-        """Run the job, and give its run back. `SystemExit` does not, so that it counts as a crash."""
+        """Run the job, and give its run back. An exit or an interrupt does not, and counts as a crash."""
         try:
             ending = await self._ending()
-        except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
+        except anyio.get_cancelled_exc_class():
             await self._run.give_back(self._handed_over())
             raise
         await self._run.give_back(with_doubt(ending, self._record) if self._run.signal.stopped else ending)
@@ -83,7 +83,12 @@ class Attempt:
     async def _call(self, arguments: dict[str, Any], context: Any) -> Any:
         options = {"checkpoint": self._checkpoint, "signal": self._run.signal, "record": self._record}
         async with nullcontext() if self._job.deps is None else self._job.deps(context) as deps:
-            return await self._named.call(self._runtime, arguments, deps, **options)
+            try:
+                return await self._named.call(self._runtime, arguments, deps, **options)
+            except BaseException as error:
+                raised = error
+                raise
+        raise raised  # the deps have swallowed it, but the run has not finished
 
     async def _after(self, error: BaseException) -> Ending:
         if isinstance(error, RunPausedError):

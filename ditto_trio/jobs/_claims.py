@@ -21,13 +21,22 @@ from ._contracts import JobStatus
 from ._schema import OWNER_PREFIX
 from ._table import FREE, JOINED, Table, marks, one
 
-_COLUMNS = """
-    job.due_at, run.id, job.name, job.input, job.status, job.wakes, job.failures, job.crashes, job.progress,
+# How often in a row a run's owner has died. If the run has got further since, the count begins again.
+_CRASHES = """(
+    CASE WHEN job.status = 'running' THEN 1 ELSE 0 END +
+    CASE WHEN job.crashes = 0 THEN 0
+        WHEN job.progress = (SELECT count(*) FROM ditto_run_entries WHERE run_id = run.id) THEN job.crashes
+        ELSE 0 END)"""
+_SUSPECT_FROM = 2
+
+_COLUMNS = f"""
+    job.due_at, run.id, job.name, job.input, job.status, job.wakes, job.failures, {_CRASHES} AS crashes,
     job.stop_grace, job.error"""
 _DUE = f"""
     SELECT {_COLUMNS} FROM {JOINED}
     WHERE job.driver = ? AND job.name = ? AND coalesce(job.version, ?) = ? AND job.due_at <= {{now}}
         AND {FREE}"""
+_NEWS = f"SELECT run.id, run.owner, job.wakes, job.stop_grace FROM {JOINED} WHERE run.id"
 _REST = """
     WITH given (id, status, delay, failures, result, error, code, crashes) AS ({given})
     UPDATE ditto_jobs SET status = given.status, due_at = {now} + CAST(given.delay AS DOUBLE PRECISION),
@@ -118,11 +127,8 @@ async def give_back(table: Table, endings: Sequence[tuple[Claim, Ending]], *, wa
 
     def give_back(sql: Sql) -> set[str]:
         by_id = {claim.run_id: (claim, ending) for claim, ending in endings}
-        find = f"SELECT run.id, run.owner, job.wakes, job.stop_grace FROM {JOINED} WHERE run.id IN ({marks(endings)})"
-        rows = []
-        for run_id, owner, wakes, stop_grace in sql(
-            f"{find} {'{for_update}' if wait else '{skip_locked}'}", *by_id
-        ):
+        lock, rows = "{for_update}" if wait else "{skip_locked}", []
+        for run_id, owner, wakes, stop_grace in sql(f"{_NEWS} IN ({marks(endings)}) {lock}", *by_id):
             claim, ending = by_id[run_id]
             crashes = claim.crashes if ending.status == "queued" else 0
             if stop_grace is not None and ending.status != "finished":
@@ -152,7 +158,8 @@ async def stops_for(table: Table, run_ids: Sequence[str]) -> dict[str, float]:
 
 
 def _due(sql: Sql, driver: str, wanted: Wanted, lock: str) -> list[Any]:
-    only = ("" if wanted.suspects else " AND job.crashes = 0") + (" AND run.id = ?" if wanted.run_id else "")
+    only = "" if wanted.suspects else f" AND {_CRASHES} < {_SUSPECT_FROM}"
+    only += " AND run.id = ?" if wanted.run_id else ""
     # A search for each name goes straight to its oldest runs, however many others sleep or wait.
     search = f"SELECT * FROM ({_DUE}{only} ORDER BY job.due_at LIMIT {wanted.limit} {lock}) AS due"
     parameters: list[str] = []
@@ -165,9 +172,9 @@ def _due(sql: Sql, driver: str, wanted: Wanted, lock: str) -> list[Any]:
 def _take(sql: Sql, rows: Sequence[Sequence[Any]], versions: Mapping[str, str], lease: float) -> list[Claim]:
     owner = OWNER_PREFIX + uuid.uuid4().hex
     claims: dict[str, Claim] = {}
-    progress: dict[str, int | None] = {}
-    for _, run_id, name, input, status, wakes, failures, crashes, progress[run_id], stop_grace, error in rows:
-        if not (crashes and any(claim.suspect for claim in claims.values())):
+    for _, run_id, name, input, status, wakes, failures, crashes, stop_grace, error in rows:
+        suspect = crashes >= _SUSPECT_FROM
+        if not (suspect and any(claim.suspect for claim in claims.values())):
             claims[run_id] = Claim(
                 run_id=run_id,
                 owner=owner,
@@ -179,7 +186,7 @@ def _take(sql: Sql, rows: Sequence[Sequence[Any]], versions: Mapping[str, str], 
                 error=error,
                 crashes=crashes,
                 stop_requested=stop_grace is not None,
-                suspect=crashes > 0,
+                suspect=suspect,
             )
 
     ids = [*claims]
@@ -194,8 +201,6 @@ def _take(sql: Sql, rows: Sequence[Sequence[Any]], versions: Mapping[str, str], 
 
     for claim in claims.values():
         if claim.status == "running":
-            # If it has got further since the crash before, that one was not of its making.
-            claim.crashes = claim.crashes + 1 if len(claim.entries) == progress[claim.run_id] else 1
             count = "UPDATE ditto_jobs SET crashes = ?, progress = ? WHERE run_id = ?"
             sql(count, claim.crashes, len(claim.entries), claim.run_id)
     return [*claims.values()]

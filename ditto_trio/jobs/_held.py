@@ -97,7 +97,8 @@ class HeldRun:
         if entries and self.before_write is not None:
             await self.before_write()
         self.renewed_at = anyio.current_time()
-        shares = sum(len(text or "") for text in entries.values()) <= _LARGEST_SHARED
+        size = sum(len(text or "") for text in entries.values())
+        shares = len(self._holder.runs) > 1 and size <= _LARGEST_SHARED
         if not (shares and await self._holder.writes.join(run_id, (run_id, self.claimed.owner, entries))):
             await self._table.store.write(run_id, self.claimed.owner, lease, entries)
         self.changes += len(entries)

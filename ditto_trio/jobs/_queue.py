@@ -42,7 +42,7 @@ _DECISION_PATIENCE = 10.0
 class JobQueue:
     """Jobs in a SQLite or PostgreSQL checkpoint store. Any number of processes may use the same ones.
 
-    Its first use adds its tables to the store. `dispatcher` is for adapters, such as Temporal's.
+    The first run or worker adds its tables to the store. `dispatcher` is for adapters, such as Temporal's.
     """
 
     def __init__(self, store: SqlCheckpointStore, *, dispatcher: Dispatcher | None = None) -> None:

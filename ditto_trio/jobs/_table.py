@@ -26,6 +26,7 @@ _INFO = f"""
     run.id, job.name, job.version, {_STATUS}, run.created_at, run.updated_at, job.due_at, job.failures,
     job.error"""
 _ANNOUNCE = "announce_at = CASE WHEN driver NOT IN ('sql', 'caller') THEN {now} END"
+_FORMAT = "job queue"
 _BATCH = 500  # rows in one transaction, so that other writers get their turn
 
 
@@ -43,7 +44,12 @@ class Table:
         self.driver = driver
 
     async def prepare(self) -> None:
-        await self.store.create_tables("job queue", MIGRATIONS[self.store.dialect])
+        await self.store.create_tables(_FORMAT, MIGRATIONS[self.store.dialect])
+
+    async def require(self, run_id: str) -> None:
+        """Refuse to look for a run in a store that has never had a job, so that looking changes nothing."""
+        if not await self.store.has_tables(_FORMAT):
+            raise _not_found(run_id)
 
     async def query(self, body: Callable[[Sql], T]) -> T:
         await self.prepare()
@@ -97,6 +103,7 @@ class Table:
         await self.transact(start)
 
     async def standing(self, run_id: str) -> Standing:
+        await self.require(run_id)
         statement = f"SELECT job.result, job.code, {_INFO} FROM {JOINED} WHERE run.id = ?"
         result, code, *info = await self.query(lambda sql: one(sql(statement, run_id), run_id))
         return Standing(_info(info), result, code)
@@ -110,6 +117,8 @@ class Table:
         after: str,
         limit: int,
     ) -> list[JobInfo]:
+        if not await self.store.has_tables(_FORMAT):
+            return []
         filters = {
             "run.id > ?": after,
             "job.name = ?": name,
@@ -146,6 +155,7 @@ class Table:
                 run_id,
             )
 
+        await self.require(run_id)
         await self.transact(stop)
 
     async def requeue(self, run_id: str) -> None:
@@ -164,6 +174,7 @@ class Table:
             )
             self.notify(sql, "work")
 
+        await self.require(run_id)
         await self.transact(requeue)
 
     async def delete_old(self, status: JobStatus, older_than: float, names: Sequence[str] = ()) -> int:
@@ -219,9 +230,13 @@ def marks(values: Sequence[object]) -> str:
 
 def one(cursor: Any, run_id: str) -> tuple[Any, ...]:
     if not (rows := cursor.fetchall()):
-        message = f"This store has no job with the run id {run_id!r}. List its runs to see which."
-        raise CheckpointError(message, code="RUN_NOT_FOUND")
+        raise _not_found(run_id)
     return tuple(rows[0])
+
+
+def _not_found(run_id: str) -> CheckpointError:
+    message = f"This store has no job with the run id {run_id!r}. List its runs to see which."
+    return CheckpointError(message, code="RUN_NOT_FOUND")
 
 
 def _info(row: Sequence[Any]) -> JobInfo:

@@ -32,7 +32,7 @@ from ._table import Table
 _CLOSE_POLL_INTERVAL = 0.05
 _SCHEDULE_POLL_INTERVAL = 0.5
 _LONGEST_SWEEP_INTERVAL = 60.0
-_ANNOUNCE_PATIENCE = 10.0
+_ANNOUNCE_PATIENCE = 5.0
 _SHORTEST_WAIT = 0.2  # before a dispatcher returns to a run that could not be claimed
 
 

@@ -159,9 +159,8 @@ async def answers():
         for id in ids:
             (question,) = (await jobs.inspect(id)).questions
             delays.append(await delay(jobs, id, partial(jobs.answer, id, question.id, True)))
-    print(
-        f"From an answer to the next step: median {statistics.median(delays):.1f} ms, most {max(delays):.1f} ms"
-    )
+    median = statistics.median(delays)
+    print(f"From an answer to the next step: median {median:.1f} ms, most {max(delays):.1f} ms")
 
 
 async def sleepers():
@@ -183,7 +182,8 @@ async def sleepers():
         await measure(2000)
         for table, key in (("ditto_runs", "id"), ("ditto_jobs", "run_id"), ("ditto_run_entries", "run_id")):
             copy = f"""
-                INSERT INTO {table} SELECT (jsonb_populate_record(row, jsonb_build_object('{key}', n::text))).*
+                INSERT INTO {table}
+                SELECT (jsonb_populate_record(row, jsonb_build_object('{key}', n::text))).*
                 FROM {table} AS row, generate_series(1, 98000) AS n WHERE {key} = %s"""
             server.execute(copy, ids[:1], dsn=dsn)
         await measure(100_000)

@@ -80,6 +80,19 @@ def test_a_run_is_answered_settled_finished_and_deleted(desk, decision, output):
     assert json.loads(desk.succeeds("list", "--json")) == []
 
 
+@pytest.mark.parametrize("desk", ["sqlite", "postgres"], indirect=True)
+def test_looking_at_plain_runs_adds_no_tables_for_jobs(desk):
+    async def has_jobs():
+        async with desk._open() as store:
+            return await store.has_tables("job queue")
+
+    assert "job" in desk.succeeds("list", "--status", "interrupted")
+    assert "no job" in desk.fails("stop", "job")
+    assert not anyio.run(has_jobs)
+    desk.succeeds("start", "report")
+    assert anyio.run(has_jobs)
+
+
 def test_mistakes_are_explained_and_change_nothing(desk):
     before = desk.succeeds("show", "job", "--json")
     assert "not JSON" in desk.fails("answer", "job", desk.question, "True")

@@ -12,7 +12,9 @@ from ditto_trio import Agent, ConfigError, RunStoppedError, Runtime, TransportEr
 from ditto_trio.checkpoints import CheckpointError, RunPausedError
 from ditto_trio.contracts import ToolCall
 from ditto_trio.jobs import Job, JobError
+from ditto_trio.jobs._claims import Wanted, claim_due
 from ditto_trio.jobs._schedules import next_time
+from ditto_trio.jobs._table import Table
 from ditto_trio.testing import ScriptedProvider
 from tests.support.durable import CHAIN, DONE, asks
 from tests.support.durable import Job as DurableRun
@@ -205,6 +207,36 @@ async def test_times_that_were_missed_fire_as_one_run_even_if_the_schedule_is_ma
             await anyio.sleep(0.01)
         assert await desk.jobs.result("chain@1970-01-01T00:00:00Z") == ["B"]
     assert (await desk.jobs.list_schedules())[0].next_at > runs[0].created_at
+
+
+async def test_deps_that_swallow_errors_cannot_make_a_run_finish(desk):
+    @asynccontextmanager
+    async def careless(context):
+        with suppress(Exception):
+            yield
+
+    desk.script("a", asks("May I?"))
+    async with desk.worker({"chain": Job(chain, deps=careless)}):
+        assert (await desk.until(await desk.jobs.start("chain", "a"), "paused")).questions
+
+
+async def test_runs_whose_owners_died_twice_at_one_place_are_taken_one_at_a_time(desk):
+    async def crash(*ids, after_a_step=()):
+        claims = await claim_due(table, Wanted({"chain": ""}, 10, suspects=True), 600)
+        assert sorted(claim.run_id for claim in claims) == [*ids]
+        for claim in claims:
+            entries = {f"step:{claim.owner}": "{}"} if claim.run_id in after_a_step else {}
+            await desk.store.write(claim.run_id, claim.owner, -1, entries)  # so that the claim has lapsed
+
+    table = Table(desk.store, "sql")
+    for number, id in enumerate("abc"):
+        await desk.jobs.start("chain", run_id=id, at=number)
+    await crash("a", "b", "c")
+    await crash("a", "b", "c", after_a_step="c")
+    await crash("a", "c", after_a_step="c")
+    assert [
+        claim.run_id for claim in await claim_due(table, Wanted({"chain": ""}, 10, suspects=False), 600)
+    ] == ["c"]
 
 
 async def test_a_run_keeps_its_claim_while_its_deps_are_slow(desk):

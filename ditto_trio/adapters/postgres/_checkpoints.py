@@ -28,7 +28,8 @@ _FORMAT = Format("checkpoint store", [_VERSION_1])
 # Each run is looked up by itself, so that the plan is the same whatever the sizes of the tables.
 _WRITE = """
     WITH owned AS (
-        SELECT run.id, given.entries FROM json_to_recordset(?::json) AS given (id text, owner text, entries json),
+        SELECT run.id, given.entries
+        FROM json_to_recordset(?::json) AS given (id text, owner text, entries json),
         LATERAL (SELECT id FROM ditto_runs WHERE id = given.id AND owner = given.owner {lock}) AS run
     ), renewed AS (
         UPDATE ditto_runs SET lapses_at = {now} + ?, updated_at = {now}

@@ -5,7 +5,6 @@ and a worker signals whatever a dead process did not.
 """
 
 import asyncio
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
@@ -23,6 +22,7 @@ from ._server import Server, order_for
 from ._thread import call_on, loop_in_a_thread
 from ._workflow import Visits
 
+_FIRST_HEARTBEAT_TIMEOUT = 3.0  # until a worker has said what its lease is
 _RPC_TIMEOUT = timedelta(seconds=5)
 _WORKFLOW_TASK_TIMEOUT = timedelta(seconds=3)  # what a worker's death can cost a workflow
 
@@ -87,7 +87,7 @@ class _Temporal:
                 loop,
                 lambda: client.start_workflow(
                     Visits.run,
-                    order_for(ticket, self._task_queue, lease=math.inf),
+                    order_for(ticket, self._task_queue, lease=_FIRST_HEARTBEAT_TIMEOUT),
                     id=f"{self._task_queue}/{ticket.name}/{ticket.kind}/{ticket.id}",
                     task_queue=self._task_queue,
                     task_timeout=_WORKFLOW_TASK_TIMEOUT,

@@ -87,13 +87,14 @@ class Server:
             with anyio.CancelScope(shield=True):  # it ends once `_closing` is set and every reply is in
                 await call_on(self._loop, partial(self._poll, versions, concurrency))
 
-        async with anyio.create_task_group() as group:
-            group.start_soon(close_when_asked)
-            group.start_soon(poll)
-            # Shielded, so that every order gets its task, and with it a reply.
-            with self._posted, anyio.CancelScope(shield=True):
+        async def take_orders() -> None:
+            with self._posted, anyio.CancelScope(shield=True):  # every order gets its task, and so a reply
                 async for order, reply in self._posted:
                     group.start_soon(self._answer, order, reply, name=f"{order.kind} {order.id}")
+
+        async with anyio.create_task_group() as group:
+            for task in (close_when_asked, poll, take_orders):
+                group.start_soon(task)
 
     def _hand_in(self, order: Order, reply: Reply) -> None:
         try:
