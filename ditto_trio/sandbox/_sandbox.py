@@ -73,6 +73,10 @@ class Sandbox:
             f"{PERMISSION_PREFIX}{kind.upper()}={in_environment}."
         )
 
+    async def resolve(self, path: str | os.PathLike[str]) -> Path:
+        """Give the real place of `path`, with symlinks followed, or refuse one outside the workspace."""
+        return await in_thread(lambda: _files.resolve(self._workspace, os.fspath(path)))
+
     async def read_text(self, path: str | os.PathLike[str], *, max_bytes: float = 16 * 1024 * 1024) -> str:
         """Read a UTF-8 file. A byte order mark is dropped, and line endings stay as they are."""
         name = os.fspath(path)

@@ -11,6 +11,7 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.kept import kept, uninterrupted
+from ditto_trio._support.wakeup import Wakeup
 from ditto_trio._support.wire_text import dump
 from ditto_trio.contracts import ContractError, JsonObject, JsonValue, TransportError
 from ditto_trio.runtime import Runtime
@@ -47,7 +48,7 @@ class IpcTransport(RemoteTransport):
         super().__init__(id, **options)
         self._limit = SOME_BYTES.check("max_body_bytes", limit)
         self._listed: JsonValue = None
-        self._listing: anyio.Event | None = None
+        self._listing = Wakeup()  # true while somebody waits for the list
 
     @asynccontextmanager
     async def open(self, sock: socket.socket | None) -> AsyncIterator[RemoteTransport]:
@@ -60,8 +61,7 @@ class IpcTransport(RemoteTransport):
     async def _listen(self) -> None:
         await self._channel.read(self._limit, self._hear)
         self.mark_disconnected("WORKER_EXITED", "the worker's process has ended or closed its channel")
-        if self._listing is not None:
-            self._listing.set()
+        self._listing.notify()
 
     def _hear(self, kind: str, id: str, data: dict[str, Any] | ContractError) -> None:
         if kind in ("response", "report") and (call := self._pending.get(id)):
@@ -71,9 +71,9 @@ class IpcTransport(RemoteTransport):
                 call.hear(_with_value(data, "result"))
         elif kind == "report":  # nobody waits for this call any more, and its handler must not wait for us
             self._channel.send(dump_json(packet("more", id)))
-        elif kind == "workers" and self._listing is not None:
+        elif kind == "workers":
             self._listed = data
-            self._listing.set()
+            self._listing.notify()
 
     def dump_request(self, envelope: JsonObject) -> bytes:
         return dump(packet("request", envelope["id"], envelope=envelope), self._limit)
@@ -91,8 +91,7 @@ class IpcTransport(RemoteTransport):
         self._channel.send(dump_json(packet("more", call.id)))
 
     async def list_workers(self, nodes: Sequence[str]) -> JsonValue:
-        if self._listing is None or self._listing.is_set():
-            self._listing = anyio.Event()
+        if not self._listing:
             self._channel.send(dump_json(packet("list", str(uuid.uuid4()))))
         code, why = "TIMEOUT", "it did not answer. For a peer that keeps no list, use register_remote"
         with anyio.move_on_after(max(self._timeout, _STARTUP)):

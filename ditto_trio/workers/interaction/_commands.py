@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 from ditto_trio._support.rules import check_overrides
 from ditto_trio._support.settings import Commands
-from ditto_trio._support.waiting import in_thread
 from ditto_trio.contracts import ErrorInfo, JsonObject, PermissionDeniedError
 from ditto_trio.runtime import WorkerContext
 from ditto_trio.sandbox import SandboxError
-from ditto_trio.sandbox._files import resolve
 
 from ._contracts import ToolError, ToolResult
 from ._tools import RegisteredTool
@@ -191,7 +189,8 @@ async def _execute(name: str, limits: dict[str, int], given: JsonObject, ctx: Wo
     arguments: dict[str, Any] = {k: v["default"] for k, v in command.optional.items() if "default" in v}
     arguments.update(given)
     try:
-        await in_thread(lambda: [resolve(sandbox.workspace, path) for path in _paths(arguments)])
+        for path in _paths(arguments):
+            await sandbox.resolve(path)
     except PermissionDeniedError:
         raise ToolError("That path leads out of the workspace.", code="PATH_OUTSIDE_WORKSPACE") from None
     if "path" in arguments:
