@@ -25,7 +25,8 @@ from ditto_trio._support.kept import kept
 from ditto_trio._support.messages import text_of
 from ditto_trio.checkpoints import CheckpointError, Sql, SqlCheckpointStore
 from ditto_trio.contracts import ConfigError, DittoError
-from ditto_trio.jobs import DrivenRun, JobQueue
+from ditto_trio.jobs import DrivenRun, JobQueue, JobState
+from ditto_trio.runtime import StopSignal
 
 from . import _tables as tables
 from ._record import Record
@@ -51,6 +52,7 @@ class Storage:
                 f"not in a {type(store).__name__}."
             )
         self.store, self.lease, self.jobs = store, lease, JobQueue(store)
+        self._signals: dict[str, StopSignal] = {}  # of the runs that are held here
 
     async def query(self, body: Callable[[Sql], T]) -> T:
         """Read one snapshot."""
@@ -66,27 +68,34 @@ class Storage:
         """Give a conversation's row."""
         return await self.query(lambda sql: tables.find(sql, key))
 
-    async def run_status(self, row: Row) -> str | None:
-        """Give the status of a conversation's run, if its last turn's own status may be out of date."""
-        if row.run_id is None or row.status not in ("running", "paused"):
-            return None
+    async def inspect(self, run_id: str | None) -> JobState | None:
+        """Give a turn's run, unless it has been deleted."""
         try:
-            return (await self.jobs.inspect(row.run_id)).info.status
+            return None if run_id is None else await self.jobs.inspect(run_id)
         except CheckpointError as error:
             if error.code != "RUN_NOT_FOUND":
                 raise
             return None
 
+    async def run_status(self, row: Row) -> str | None:
+        """Give the status of a conversation's run, if its last turn's own status may be out of date."""
+        state = await self.inspect(row.run_id) if row.status in ("running", "paused") else None
+        return None if state is None else state.info.status
+
     async def read(self, key: Key) -> tuple[Row, Record] | None:
         """Give a conversation as it stands, without holding it."""
+
+        def read_all(sql: Sql) -> tuple[Row | None, Record]:
+            return tables.find(sql, key), Record(tables.entries(sql, key))
+
         while (row := await self.find(key)) is not None and row.title is not None:
             # In this order, because a turn saves its ending before it releases its run.
             status = await self.run_status(row)
-            now, record = await self.query(
-                lambda sql: (tables.find(sql, key), Record(tables.entries(sql, key)))
-            )
+            now, record = await self.query(read_all)
             if now is not None and (now.holder, now.status) == (row.holder, row.status):
-                record.catch_up(status)
+                record.catch_up(
+                    status if record.turns and record.turns[-1].header.run_id == row.run_id else None
+                )
                 return now, record
         return None
 
@@ -94,11 +103,14 @@ class Storage:
         """Stop a conversation's run for good, and say whether nothing of it is running any more."""
         if row is None or row.run_id is None:
             return True
+        if row.run_id in self._signals:  # sooner than its next look at the store
+            self._signals[row.run_id].stop(0)
         try:
             await self.jobs.stop(row.run_id, grace=0, timeout=self.lease + _STOP_TIMEOUT)
         except DittoError as error:
             if error.code == "STOP_UNCONFIRMED":
-                return await self.run_status(row._replace(status="running")) != "running"
+                state = await self.inspect(row.run_id)
+                return state is None or state.info.status != "running"
             if error.code != "RUN_NOT_FOUND":
                 raise
         return True
@@ -138,13 +150,17 @@ class Storage:
                 )
                 if row is None and resume:
                     raise busy()
+            record = await self.query(lambda sql: Record(tables.entries(sql, key)))
+            record.catch_up("paused" if resume else None)
             if resume is None:
                 await self.forget_run(previous)
-            record = await self.query(lambda sql: Record(tables.entries(sql, key)))
-            record.catch_up("paused" if resume else "stopped")
             hold = Hold(self, key, row, record, run)
-            async with kept(hold.saving()):
-                yield hold
+            self._signals[run_id] = run.signal
+            try:
+                async with kept(hold.saving()):
+                    yield hold
+            finally:
+                self._signals.pop(run_id, None)
 
 
 class Hold:

@@ -10,16 +10,17 @@ from ditto_trio.agents import (
     Agent,
     AgentEvent,
     ApprovalNeeded,
+    Conversation,
     ReasoningDelta,
     TextDelta,
     ToolEnded,
     ToolStarted,
 )
 from ditto_trio.checkpoints import RunPausedError, UnknownOutcomeError
-from ditto_trio.contracts import DittoError, ErrorInfo, RunStoppedError, RuntimeClosedError
+from ditto_trio.contracts import DittoError, ErrorInfo, RunStoppedError, RuntimeClosedError, ToolCall
 
 from ._hold import Hold
-from ._turns import Turn, TurnStatus
+from ._turns import Turn, TurnStatus, calls_of
 
 logger = logging.getLogger("ditto_trio.chat")
 
@@ -31,7 +32,7 @@ async def play(agent: Agent[Any, Any], hold: Hold, changed: Callable[[], None], 
     turn, history = hold.record.turns[-1], hold.record.history
     turn.header = replace(turn.header, status="running", error=None)
     status: TurnStatus = "interrupted"
-    failure, listener = None, _Listener(turn)
+    failure, listener = None, _Listener(turn, history)
     try:
         await hold.save()
         changed()
@@ -62,8 +63,8 @@ async def play(agent: Agent[Any, Any], hold: Hold, changed: Callable[[], None], 
 
 
 class _Listener:
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
+    def __init__(self, turn: Turn, history: Conversation) -> None:
+        self._turn, self._history = turn, history
         self._replies: dict[str | None, tuple[str, int]] = {}  # the latest that was heard, by `within`
 
     def hear(self, event: AgentEvent) -> None:
@@ -80,7 +81,9 @@ class _Listener:
             case ToolStarted(call=call):
                 part = turn.find_call(call.id, within)  # a resume starts a call again
                 if part is None or part.call != call or part.status == "success":
-                    part = turn.add_call(call, name, within)
+                    # Calls start in any order, and are shown in the model's.
+                    calls = [call] if within else self._calls_beside(call)
+                    part = [turn.add_call(each, name, within) for each in calls][calls.index(call)]
                 turn.update(part.id, status="running", content="")
             case ToolEnded(call=call):
                 part = turn.find_call(call.id, within) or turn.add_call(call, name, within)
@@ -90,6 +93,12 @@ class _Listener:
             case ApprovalNeeded(call=call, id=str(id)):
                 part = turn.find_call(call.id, within) or turn.add_call(call, name, within)
                 turn.update(part.id, status="paused", call=call, approval_id=id, approved=None)
+
+    def _calls_beside(self, call: ToolCall) -> list[ToolCall]:
+        for message in reversed(self._history.messages):
+            if call in (calls := calls_of(message)):
+                return calls
+        return [call]
 
 
 def _for_the_client(error: Exception) -> ErrorInfo:

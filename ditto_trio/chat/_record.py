@@ -77,7 +77,7 @@ class Record:
         return values
 
     def catch_up(self, run_status: str | None) -> None:
-        """End the last turn if its run has ended without it: by a crash, or by a stop during a pause."""
+        """End the last turn if its run has ended without it, or is gone, which `None` stands for."""
         if not self.turns or run_status == "running":
             return
         turn = self.turns[-1]

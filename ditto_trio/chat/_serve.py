@@ -54,29 +54,37 @@ class TurnRequest:
         ask, found = self._ask, await self._storage.read(self._key)
         row, record = found or (None, Record({}))
         last = record.turns[-1] if record.turns else None
-        if ask.message_id is not None:
-            prompt = (
-                last.prompt_in(record.history.messages) if last and last.header.id == ask.message_id else None
-            )
-            if last is None or prompt is None or ask.prompt not in (None, prompt):
-                return self._plan_new_turn(ask.prompt, record, limits)
-            if last.header.status in ("stopped", "running") or (
-                ask.again and last.header.status == "finished"
-            ):
-                return self._plan_new_turn(prompt, record, limits)
-        elif last is None and ask.decisions:
-            raise _not_asked()
-        elif last is None or not (ask.decisions or last.header.status == "paused"):
+        prompt = last and last.prompt_in(record.history.messages)
+        if ask.message_id is not None and not (
+            last and last.header.id == ask.message_id and ask.prompt in (None, prompt)
+        ):
+            return self._plan_new_turn(ask.prompt, record, limits)
+        # The request is about the last turn.
+        status = last and last.header.status
+        if ask.message_id is None and not ask.decisions and status != "paused":
             raise Refusal(400, "The last message must be the user's, or decide on an approval that is open.")
+        if last is None or row is None:
+            raise _not_asked()
         if ask.decisions:
             await self._check_decisions(last, may_approve)
-        if last.header.status == "finished":
+        if status == "finished" and not ask.again:
             self._turn, self._ended = last, True
-        elif row is not None and row.run_id is not None:
-            steps = (await self._storage.jobs.inspect(row.run_id)).steps
-            if any(step.status == "unknown" and not (step.idempotent or step.abandoned) for step in steps):
-                raise Refusal(409, IN_DOUBT)
+        elif await self._can_resume(last, row):
             self._resume = row
+        elif ask.message_id is None:
+            raise _not_asked()
+        else:
+            self._plan_new_turn(prompt, record, limits)
+
+    async def _can_resume(self, turn: Turn, row: Row) -> bool:
+        if turn.header.status not in ("paused", "failed", "interrupted") or turn.header.run_id != row.run_id:
+            return False
+        run = await self._storage.inspect(row.run_id)
+        if run is None or run.info.status == "stopped":
+            return False
+        if any(step.status == "unknown" and not (step.idempotent or step.abandoned) for step in run.steps):
+            raise Refusal(409, IN_DOUBT)
+        return True
 
     def _plan_new_turn(self, prompt: Message | None, record: Record, limits: ChatLimits) -> None:
         if prompt is None:
@@ -141,7 +149,9 @@ class TurnRequest:
         record.close_last_turn()
         if id is None or any(turn.header.id == id for turn in record.turns):
             id = uuid.uuid4().hex
-        record.turns.append(Turn(Header(id=id, start=len(record.history.messages), prompt=prompt)))
+        record.turns.append(
+            Turn(Header(id=id, start=len(record.history.messages), run_id=hold.row.run_id, prompt=prompt))
+        )
         return record.turns[-1]
 
     async def _go_on(self, hold: Hold) -> Turn:

@@ -62,6 +62,7 @@ class Header(Contract):
     id: str
     start: int
     status: TurnStatus = "running"
+    run_id: str | None = None
     prompt: Message | None = None
     error: ErrorInfo | None = None
 
@@ -129,7 +130,7 @@ class Turn:
         latest: dict[str, Part] = {}
         for message in messages:
             notes = message.metadata or {}
-            for call in from_json(list[ToolCall], notes.get("actionRequests", [])):
+            for call in calls_of(message):
                 known = unmatched[call.id]
                 latest[call.id] = known.popleft() if known else self.add_call(call, "", None)
             if message.role == "tool":
@@ -155,6 +156,11 @@ class Turn:
     def _add(self, part: Part) -> None:
         self.end_text(part.within)
         self.parts[part.id] = part
+
+
+def calls_of(message: Message) -> list[ToolCall]:
+    """Give the calls that a reply asks for."""
+    return [from_json(ToolCall, call) for call in (message.metadata or {}).get("actionRequests", ())]
 
 
 def with_outcomes(turn: Turn, messages: Iterable[Message]) -> Iterator[Message]:
@@ -186,8 +192,8 @@ def turns_of(messages: Sequence[Message], start: int) -> list[Turn]:
         for place, message in enumerate(messages[first:end], first):
             if message.role == "assistant" and (text := text_of(message.content)):
                 turn.parts[f"text-{place}"] = Part(id=f"text-{place}", kind="text", content=text)
-            for call in (message.metadata or {}).get("actionRequests", ()):
-                turn.add_call(from_json(ToolCall, call), "", None)
+            for call in calls_of(message):
+                turn.add_call(call, "", None)
         turn.follow(messages[first:end])
         turn.end("finished")
         turns.append(turn)

@@ -18,9 +18,11 @@ def replica(model, tmp_path):
     """Start a server. All of a test's servers share a file, and nothing else."""
 
     @asynccontextmanager
-    async def start(**options):
+    async def start(agent=None, **options):
         async with SqliteCheckpointStore(tmp_path / "chats.db") as store:
-            app = create_chat_app(shop(model, tmp_path), store=store, deps="the owner", **options)
+            app = create_chat_app(
+                agent or shop(model, tmp_path), store=store, deps=None if agent else "the owner", **options
+            )
             async with serving(app) as client:
                 client.store = store
                 yield client

@@ -16,22 +16,29 @@ def anyio_backend():
     return "asyncio"  # that of the test's client; each server has its own
 
 
-@pytest.fixture
-def postgres_dsn():
-    return postgres_server().new_dsn()
-
-
-async def test_after_sigkill_the_other_replica_has_every_finished_message(tmp_path, postgres_dsn):
+async def test_a_replica_that_is_frozen_and_then_killed_loses_and_overwrites_nothing(tmp_path):
+    dsn = postgres_server().new_dsn()
     with (
-        shop_server("hypercorn", tmp_path, store=postgres_dsn) as doomed,
-        shop_server("uvicorn", tmp_path, store=postgres_dsn) as survivor,
+        shop_server("hypercorn", tmp_path, store=dsn) as doomed,
+        shop_server("uvicorn", tmp_path, store=dsn) as survivor,
     ):
         async with Client(doomed.url) as one, Client(survivor.url) as other:
+            async with one.turn("hang", chat="frozen") as stream:
+                while texts_in(await other.shown("frozen")) != ["hang", "Once upon"]:
+                    pass
+                doomed.send_signal(signal.SIGSTOP)
+                assert (await other.say("history", chat="frozen")).text == "user assistant user"
+                doomed.send_signal(signal.SIGCONT)
+                assert (await stream.until()).status != "finished"
+            assert texts_in(await one.shown("frozen")) == [
+                "hang",
+                "Once upon",
+                "history",
+                "user assistant user",
+            ]
+
             await one.say("say Hello \x00")
             (approval,) = (await one.say("call refund", chat="paused")).approvals
-            async with one.turn("hang", chat="stopped") as stream:
-                await stream.until(delta="Once upon")
-                assert (await other.post("/conversations/stopped/stop")).json() == {"stopped": True}
             with suppress(httpx.TransportError):
                 async with one.turn(message := user_says("call look_up wait")) as stream:
                     await stream.until(type="tool-output-available")
@@ -46,21 +53,3 @@ async def test_after_sigkill_the_other_replica_has_every_finished_message(tmp_pa
             assert (await other.say("history")).text == "user assistant user assistant success unknown user"
             assert (await other.say(decides(approval, True), chat="paused")).status == "finished"
     assert effects(tmp_path) == ["waiting", "refunded by the owner"]
-
-
-async def test_a_replica_that_was_frozen_past_its_lease_cannot_overwrite_the_next_turn(
-    tmp_path, postgres_dsn
-):
-    with (
-        shop_server("uvicorn", tmp_path, store=postgres_dsn) as frozen,
-        shop_server("hypercorn", tmp_path, store=postgres_dsn) as awake,
-    ):
-        async with Client(frozen.url) as one, Client(awake.url) as other, one.turn("hang") as stream:
-            await stream.until(delta="Once upon")
-            while texts_in(await other.shown()) != ["hang", "Once upon"]:
-                pass
-            frozen.send_signal(signal.SIGSTOP)
-            assert (await other.say("history")).text == "user assistant user"
-            frozen.send_signal(signal.SIGCONT)
-            assert (await stream.until()).status != "finished"
-            assert texts_in(await one.shown()) == ["hang", "Once upon", "history", "user assistant user"]

@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.browser import open_browser
 from tests.support.chats import shop_server, user_says
-from tests.support.programs import free_port
 
 ENTER, SHIFT, RELEASE, TAB, ESCAPE = "\ue007", "\ue008", "\ue000", "\ue004", "\ue00c"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -19,8 +18,13 @@ def browser(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    with shop_server("fastapi", tmp_path_factory.mktemp("shop")) as server:
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("shop")
+
+
+@pytest.fixture(scope="module")
+def url(folder):
+    with shop_server("fastapi", folder) as server:
         yield server.url
 
 
@@ -156,16 +160,13 @@ def test_at_phone_width_nothing_is_wider_than_the_screen_and_a_picture_can_be_at
     page.until("document.querySelector('nav a')?.checkVisibility()")
 
 
-def test_when_the_server_dies_no_tool_reads_running_and_a_restart_has_the_chat(browser, tmp_path):
-    port = free_port()
-    with shop_server("hypercorn", tmp_path, port=port) as server:
-        browser.open(server.url)
+def test_when_the_server_dies_no_tool_reads_running_and_another_has_the_chat(browser, url, folder):
+    with shop_server("hypercorn", folder) as server:
+        browser.open(f"{server.url}/#killed")
         send(browser, "call look_up wait")
         until(browser, ".status.success", "done")
         until(browser, ".status", "running")
     until(browser, ".status", "outcome unknown")
-    with shop_server("hypercorn", tmp_path, port=port):
-        browser.reload()
-        until(browser, ".ending", "cut off")
-        assert browser.each(".status") == ["done", "outcome unknown"]
-        browser.open("about:blank")
+    browser.open(f"{url}/#killed")
+    until(browser, ".ending", "cut off")
+    assert browser.each(".status") == ["done", "outcome unknown"]

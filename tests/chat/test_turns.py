@@ -1,8 +1,13 @@
+from dataclasses import replace
+
 import anyio
 import pytest
 
+from ditto_trio import Agent, ToolCall
 from ditto_trio.chat import ConversationStore
 from ditto_trio.jobs import JobQueue
+from ditto_trio.testing import ScriptedProvider
+from ditto_trio.workers.interaction import tool
 from tests.support.chats import calls_in, decides, eventually, texts_in, user_says
 from tests.support.shop import authenticate, effects
 
@@ -166,3 +171,43 @@ async def test_a_reader_who_has_the_latest_version_is_not_sent_it_again(replica)
         assert (await client.get("/conversations/one", headers=known)).status_code == 304
         await client.say("say More")
         assert (await client.get("/conversations/one", headers=known)).status_code == 200
+
+
+async def test_a_turn_whose_run_is_gone_is_asked_anew_and_not_resumed(replica):
+    async with replica() as client:
+        await client.say(message := user_says("flaky Whole"))
+        async with ConversationStore(client.store).open("one"):
+            pass
+        await client.say(message)
+        assert texts_in(await client.shown()) == ["flaky Whole", "Half an ans", "flaky Whole", "Whole"]
+
+
+async def test_a_call_id_that_the_model_uses_again_is_shown_and_approved_as_a_new_call(replica):
+    @tool(requires_approval=True)
+    async def pay(amount: int) -> int:
+        """Pay."""
+        return amount
+
+    async def forget(request, ctx):
+        return replace(request, messages=request.messages[:1])
+
+    def may_approve(caller, call):
+        return call.arguments["amount"] < 10
+
+    model = ScriptedProvider(*(ToolCall(id="c", name="pay", arguments={"amount": each}) for each in (1, 999)))
+    agent = Agent(model, tools=[pay], before_model=[forget])
+    async with replica(agent, authenticate=authenticate, may_approve=may_approve) as client:
+        client.headers["x-user"] = "ann"
+        (small,) = (await client.say("Pay")).approvals
+        asked = await client.say(decides(small, True))
+        assert asked.of("tool-input-available", "input") == [{"amount": 999}]
+        assert (await client.refusal(decides(asked.approvals[0], True)))[0] == 403
+        assert calls_in(await client.shown()) == [("pay", "success"), ("pay", "paused")]
+
+
+async def test_after_a_handoff_the_other_agent_answers_the_next_message_too(replica):
+    billing = Agent(ScriptedProvider("Billing here.", "Still billing."), name="billing")
+    desk = Agent(ScriptedProvider(ToolCall(id="c", name="transfer_to_billing")), handoffs=[billing])
+    async with replica(desk) as client:
+        assert [(await client.say("Hi")).text for _ in range(2)] == ["Billing here.", "Still billing."]
+        assert calls_in(await client.shown()) == [("transfer_to_billing", "success")]

@@ -1,6 +1,6 @@
 """An agent whose model obeys the user's last message, and a program that serves it.
 
-python -m tests.support.shop uvicorn|hypercorn|fastapi STORE FOLDER PORT
+python -m tests.support.shop uvicorn|hypercorn|fastapi STORE FOLDER
 """
 
 import socket
@@ -125,7 +125,7 @@ async def authenticate(headers):
 async def serve(kind, place, folder):
     store, agent = store_at(place, create=True), shop(Model(), folder)
     app = create_chat_app(agent, store=store, deps="the owner", lease=2)
-    listener = socket.create_server(("127.0.0.1", int(sys.argv[4])))
+    listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     @asynccontextmanager
@@ -155,5 +155,5 @@ async def serve(kind, place, folder):
 
 
 if __name__ == "__main__":
-    kind, place, folder = sys.argv[1:4]
+    kind, place, folder = sys.argv[1:]
     anyio.run(serve, kind, place, Path(folder), backend="trio" if kind == "hypercorn" else "asyncio")

@@ -26,9 +26,11 @@ function drawMessages(log, messages) {
   patch(log, messages.map(({ id, role }) => ({ id, role })), ({ role }) => element("div", { class: role }));
   messages.forEach((message, place) => {
     const parts = message.parts.filter((part) => part.type !== "step-start");
-    if (message.role === "user") return patch(log.children[place], parts, drawPromptPart);
+    const node = log.children[place];
+    // A prompt never changes, and its attachments are too large to compare for every frame.
+    if (message.role === "user") return node.firstChild ?? node.append(...parts.map(drawPromptPart));
     const ending = endingOf(message.metadata, parts, place === messages.length - 1);
-    patch(log.children[place], ending ? [...parts, ending] : parts, drawAnswerPart);
+    patch(node, ending ? [...parts, ending] : parts, drawAnswerPart);
   });
 }
 
@@ -66,7 +68,7 @@ function drawTool(part) {
   const { status, agent, within } = part.toolMetadata;
   const asks = part.state === "approval-requested";
   const name = part.type.slice("tool-".length);
-  const block = (value) => element("pre", {}, typeof value === "string" ? value : JSON.stringify(value, shorten, 2));
+  const block = (value, replacer) => element("pre", {}, typeof value === "string" ? value : JSON.stringify(value, replacer, 2));
   const result = status === "paused" ? undefined : part.output ?? part.errorText;
   const node = folded(
     `tool${within ? " inner" : ""}${asks ? " asks" : ""}`,
@@ -75,7 +77,7 @@ function drawTool(part) {
       element("span", { class: `status ${status}` }, asks ? "needs approval" : STATUS_WORDS[status] ?? status),
     ],
     block(part.input),
-    result === undefined ? "" : block(result),
+    result === undefined ? "" : block(result, withoutMedia),
   );
   if (asks) {
     node.firstChild.open = true;
@@ -86,7 +88,7 @@ function drawTool(part) {
   return node;
 }
 
-function shorten(key, value) {
+function withoutMedia(key, value) {
   return value?.type === "media" ? `[${value.mediaType ?? value.url}]` : value;
 }
 

@@ -23,7 +23,7 @@ const INLINE = new RegExp(
   ].map((pattern) => pattern.source).join("|"),
   "g",
 );
-const FENCE = /^\s{0,12}(`{3,}|~{3,})[^`]*$/;
+const FENCE = /^\s{0,12}(`{3,20}|~{3,20})[^`]*$/;
 const HEADING = /^(#{1,6}) (.*)/;
 const RULE = /^(?:-{3,}|\*{3,}|_{3,})\s*$/;
 const QUOTE = /^> ?/;

@@ -8,6 +8,7 @@ const newId = () => [...crypto.getRandomValues(new Uint8Array(12))].map((byte) =
 let chat; // the conversation on the screen
 let attachments = [];
 let following = true; // whether the log keeps its end in view
+let lastScrollTop = 0;
 let drawPending = false;
 
 function openChat() {
@@ -17,6 +18,7 @@ function openChat() {
   chat = { id: decodeURIComponent(id), path: `conversations/${id}`, messages: [], requests: new Set(), sent: 0 };
   following = true;
   $("menu").setAttribute("aria-expanded", "false");
+  $("log").replaceChildren();
   notify("");
   draw();
   refresh(chat);
@@ -38,10 +40,19 @@ function draw() {
   drawPending = true;
   requestAnimationFrame(() => {
     drawPending = false;
+    noteScroll(); // its event may not have come yet
     drawMessages($("log"), chat.messages);
     $("log").setAttribute("aria-busy", isBusy());
     if (following) $("scroller").scrollTop = $("scroller").scrollHeight;
+    lastScrollTop = $("scroller").scrollTop;
   });
+}
+
+function noteScroll() {
+  const { scrollTop, scrollHeight, clientHeight } = $("scroller");
+  if (scrollHeight - scrollTop - clientHeight < 4) following = true;
+  else if (scrollTop < lastScrollTop) following = false;
+  lastScrollTop = scrollTop;
 }
 
 const OFFLINE = "The server cannot be reached.";
@@ -232,13 +243,7 @@ $("menu").onclick = () => $("menu").setAttribute("aria-expanded", $("menu").getA
 $("chats").onclick = () => $("menu").setAttribute("aria-expanded", "false");
 $("log").onclick = ({ target }) => target.dataset.action && act(target.dataset);
 
-let lastScrollTop = 0;
-$("scroller").onscroll = () => {
-  const { scrollTop, scrollHeight, clientHeight } = $("scroller");
-  if (scrollHeight - scrollTop - clientHeight < 4) following = true;
-  else if (scrollTop < lastScrollTop) following = false;
-  lastScrollTop = scrollTop;
-};
+$("scroller").onscroll = noteScroll;
 addEventListener("keydown", (event) => event.key === "Escape" && stop());
 addEventListener("hashchange", openChat);
 addEventListener("focus", listChats);
