@@ -64,6 +64,7 @@ async def _converse(
 
     async def hear() -> None:
         heard.append(await anext(signals))
+        terminal.in_line |= terminal.is_interactive  # it has echoed ^C
 
     async def stop_on_signals(stop: StopSignal) -> None:
         while True:
@@ -120,7 +121,7 @@ class _Terminal:
         self._has_styles = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         self._lines = Lines(sys.stdin.fileno())
         self._lock = anyio.Lock()
-        self._in_line = False
+        self.in_line = False
         self._speaker: object = None
         self._due: defaultdict[str, anyio.Event] = defaultdict(anyio.Event)  # approvals, by call id
 
@@ -130,7 +131,7 @@ class _Terminal:
             case TextDelta() | ReasoningDelta() if len(event.agent) == 1:
                 async with self._lock:
                     if self._speaker != (speaker := (type(event), event.agent, event.reply)):
-                        await self._write("\n" * self._in_line)
+                        await self._write("\n" * self.in_line)
                     self._speaker = speaker
                     await self._write(event.text, _DIM if isinstance(event, ReasoningDelta) else "")
             case ToolStarted(call=call):
@@ -159,23 +160,23 @@ class _Terminal:
         async with self._lock:
             if afresh:
                 termios.tcflush(sys.stdin, termios.TCIFLUSH)
-            await self._write("\n" * self._in_line + question, _BOLD)
+            await self._write("\n" * self.in_line + question, _BOLD)
             line = await self._lines.read()
-            self._in_line = self._in_line and not line.endswith("\n")
+            self.in_line = self.in_line and not line.endswith("\n")
             return line
 
     async def line(self, text: str, style: str) -> None:
         async with self._lock:
-            await self._write("\n" * self._in_line + text + "\n", style)
+            await self._write("\n" * self.in_line + text + "\n", style)
 
     async def end_turn(self) -> None:
         self._due.clear()
         async with self._lock:
-            await self._write("\n" * self._in_line)
+            await self._write("\n" * self.in_line)
 
     async def _write(self, text: str, style: str = "") -> None:
         if text := _CONTROLS.sub("\ufffd", text.replace("\r", "")):
-            self._in_line = not text.endswith("\n")
+            self.in_line = not text.endswith("\n")
             styled = f"\x1b[{style}m{text}\x1b[0m" if style and self._has_styles else text
             await in_thread(partial(_print, styled))  # a paused terminal or a full pipe blocks
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from ditto_trio import Agent, ToolCall
+from ditto_trio import Agent, ToolCall, ToolContext
 from ditto_trio.testing import ScriptedProvider
 from ditto_trio.workers.interaction import tool
 
@@ -38,9 +38,11 @@ async def wait() -> None:
         note("ended")
 
 
-def block() -> str:
-    note("started")
+def block(ctx: ToolContext) -> str:
+    note("blocking")
     while not Path("go").exists():
+        if ctx.cancelled:
+            note("told")
         time.sleep(0.01)
     return "Unblocked"
 

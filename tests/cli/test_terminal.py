@@ -7,7 +7,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import anyio
+
 from tests.support.docs import ROOT
+from tests.support.interaction import line_in
 
 CHAT = ["-m", "ditto_trio.cli", "chat"]
 HELPER = "tests.cli.served_agents:helper"
@@ -38,6 +41,10 @@ class Screen:
     def turn(self, keys):
         self.type(keys)
         return self.until("\n> ")
+
+
+def wait_for(note):
+    anyio.run(line_in, note)
 
 
 @contextmanager
@@ -75,8 +82,18 @@ def test_a_chat_shows_tools_asks_for_approval_and_takes_ctrl_c_as_stop(tmp_path)
         assert "Heard Paid" in screen.turn("Y\n")
 
         screen.type("wait\n")
-        screen.until("-> wait")
+        wait_for(tmp_path / "started")
         assert "<- wait cancelled" in screen.turn("\x03")
+
+        screen.type("block\n")
+        wait_for(tmp_path / "blocking")
+        screen.type("\x03")
+        wait_for(tmp_path / "told")
+        screen.type("\x03")
+        screen.until("Waiting for a tool")
+        (tmp_path / "go").touch()
+        assert "<- block success: Unblocked" in screen.until("Stopped.")
+        screen.until("\n> ")
 
         assert "TOOL_FAILED" in screen.turn("crash\n")
         assert "Heard again" in screen.turn("again\n")
