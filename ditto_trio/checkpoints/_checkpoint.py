@@ -81,11 +81,15 @@ class Checkpoint:
         plain = to_json(answer)
         entries = Entries(self._run_id, (await self._store.read(self._run_id))[1])
         if question_id not in entries.answers:
-            terms = self._asker(entries, question_id).get("asked", {}).get(question_id, {})
-            if terms.get("deadline", math.inf) <= time.time():
+            asker = self._asker(entries, question_id)
+            terms = asker.get("asked", {}).get(question_id, {})
+            timeouts = [terms, *(fork for fork, _ in entries.forks_around(entries.call_of(asker)))]
+            if min(each.get("deadline", math.inf) for each in timeouts) <= time.time():
                 message = f"The time to answer question {question_id} of run {self._run_id!r} has run out."
                 raise CheckpointError(message, code="QUESTION_EXPIRED")
             _check_fit(plain, terms, f"The answer does not fit question {question_id}", "INVALID_ANSWER")
+            if any("needs" in fork for fork in timeouts):  # it may have to be compared with a timer
+                await self._store.add(self._run_id, f"answer:at:{question_id}", entry_text(time.time()))
         if await self._store.add(self._run_id, f"answer:{question_id}", text := entry_text(plain)) != text:
             message = f"Question {question_id} of run {self._run_id!r} keeps the answer it already has."
             raise CheckpointError(message, code="ALREADY_ANSWERED")
@@ -99,7 +103,7 @@ class Checkpoint:
                 message = f"Run {self._run_id!r} has already used the answer to question {question_id}."
                 raise CheckpointError(message, code="ANSWER_USED")
             self._asker(entries, question_id)
-            return {f"answer:{question_id}": None}
+            return {f"answer:{question_id}": None, f"answer:at:{question_id}": None}
 
         await self._edit(change)
 

@@ -1,11 +1,12 @@
 """The format of a run. Each entry is JSON, under one of these keys:
 
-    run           the call that the run belongs to, its random `seed`, and whether it has finished
-    step:<id>     a step by its idempotency key: `state` is started, succeeded, failed or paused
-    graph:<key>   a call that a plan has made, of a graph or of another `kind`, and its `outcome` once final
-    answer:<id>   the answer to a question, which stands in the entry of a paused step or of a call
-    message:<n>   a value that was sent to the run
-    note:<id>     what a plan has remembered, or that a question's time ran out
+    run             the call that the run belongs to, its random `seed`, and whether it has finished
+    step:<id>       a step by its idempotency key: `state` is started, succeeded, failed or paused
+    graph:<key>     a call that a plan has made, of a graph or of another `kind`, and its `outcome` once final
+    answer:<id>     the answer to a question, which stands in the entry of a paused step or of a call
+    answer:at:<id>  when that answer was given
+    message:<n>     a value that was sent to the run
+    note:<id>       what a plan has remembered, or that a question's time ran out
 
 "started" is the intent. Found in a run that nobody drives, it means that the outcome is unknown.
 
@@ -94,8 +95,12 @@ class Entries:
 
     def is_abandoned(self, entry: Entry) -> bool:
         """Say whether the plan has gone on without this step, or this call, so that it waits for nothing."""
-        call = self.calls.get(entry.get("call", "")) if "step" in entry else entry
-        return call is not None and (call.get("outcome") is not None or self.is_given_up(call))
+        call = self.call_of(entry)
+        return "outcome" in call or self.is_given_up(call)
+
+    def call_of(self, entry: Entry) -> Entry:
+        """Give a call, or the call that a step belongs to. It is empty for a step of a loop."""
+        return self.calls.get(entry.get("call", ""), {}) if "step" in entry else entry
 
     def askers(self) -> list[Entry]:
         """Give the steps and the calls that are held up by a question, oldest first."""

@@ -92,6 +92,7 @@ class Inbox:
                 # The schema allowed it and a validator does not. Kept, it would fail the run for ever.
                 self._refused[id] = self._entries.answers.pop(id)
                 self._put(f"answer:{id}", None)
+                self._put(f"answer:at:{id}", None)
                 self.remark = f"The answer to {id} was not used. {error}."
         if self.is_resolved(id, terms):
             self._entries.notes[f"expired:{id}"] = True

@@ -19,9 +19,10 @@ from ._entries import Entry
 from ._format_1 import Format1
 from ._inbox import terms_of, too_late
 from ._open_run import USE_OLD_CODE
+from ._overdue import postponed
 from ._stored_fork import StoredFork
 from ._stored_graph import StoredGraph
-from ._track import Keys, Request, Slot, Track
+from ._track import Request, Slot, Track
 from ._values import fingerprint, given_to, recognise, shape_of
 from ._waiting import Waiter
 
@@ -100,11 +101,11 @@ class PlanJournal:
                 return await self._show_again(stored, slot.entry, execute)
             stored.can_wait, stored.is_withdrawn = not cleanup, track.is_lost
             stored.notes_inputs = slot.unnamed and track.strict
-            run.executing += 1
+            run.waiting.executing += 1
             try:
                 results = await execute(stored)
             finally:
-                run.executing -= 1
+                run.waiting.executing -= 1
             slot.loose_ends = stored.has_loose_ends()
             return results
 
@@ -137,12 +138,8 @@ class PlanJournal:
         strict: bool,
         hint: object,
     ) -> T:
-        track, calls = self._track, self._run.entries.calls
+        track = self._track
         given = self._recognise(f"An argument of the plan {name!r}", args, opaque=True)
-        fields = {} if hint is None or not track.is_unnamed() else {"hint": given_to(hint)}
-
-        def match(keys: Keys) -> str | None:
-            return next((key for key in keys if calls[key].get("hint") == fields.get("hint")), None)
 
         async def act(slot: Slot) -> T:
             inner = Track(track.replay, slot.key, track, slot, strict=strict)
@@ -152,7 +149,7 @@ class PlanJournal:
                 track.messages += inner.messages
                 inner.close(slot)
 
-        request = Request(kind="plan", name=name, description=[name, given], fields=fields, match=match)
+        request = self._hinted(Request(kind="plan", name=name, description=[name, given]), hint)
         if self._format_1 is not None:
             return await self._format_1.plan(track, request, act, strict=strict, hint=hint)
         return await track.call(request, act)
@@ -181,14 +178,29 @@ class PlanJournal:
 
         described = [given_to(item) for item in given] if isinstance(given, list) else given
         request = Request(kind=method, name=self._name(), description=[method, described], fields=fields)
-        return await self._track.call(request, act)
+        return await self._track.call(self._hinted(request, seconds), act)
+
+    def _hinted(self, request: Request, hint: object) -> Request:
+        """Let `hint` tell the call from look-alikes, where a task of the plan's own makes it."""
+        if self._track.is_unnamed():
+            calls, wanted = self._run.entries.calls, given_to(hint)
+            request.fields["hint"] = wanted
+            request.match = lambda keys: next((key for key in keys if calls[key].get("hint") == wanted), None)
+        return request
 
     def _name(self) -> str:
         return self._run.driver.name if self._track.plan is None else self._track.plan.name
 
     # Waiting
 
-    async def _wait(self, kind: str, about: object, fields: Entry, act: Callable[[Slot], Awaitable[T]]) -> T:
+    async def _wait(
+        self,
+        kind: str,
+        about: object,
+        seconds: float | None,
+        fields: Entry,
+        act: Callable[[Slot], Awaitable[T]],
+    ) -> T:
         async def stoppably(slot: Slot) -> T:
             if slot.entry.get("outcome") == "raised":
                 raise rebuild_error(slot.entry["error"])
@@ -198,17 +210,31 @@ class PlanJournal:
                 return await act(slot)
 
         request = Request(kind=kind, name=self._name(), description=[kind, about], fields=fields)
-        return await self._track.call(request, stoppably)
+        return await self._track.call(self._hinted(request, seconds), stoppably)
 
     async def sleep(self, seconds: float) -> None:
-        async def act(slot: Slot) -> None:
-            until = slot.entry["until"]
-            if self._run.sleep_in_process and not slot.final:
-                await anyio.sleep(max(until - time.time(), 0))
-            while not (self._run.sleep_in_process or slot.final) and until > time.time():
-                await self._run.wait(Waiter(slot.activity, deadline=until))
+        run = self._run
 
-        await self._wait("sleep", None, {"until": min(time.time() + seconds, sys.float_info.max)}, act)
+        async def act(slot: Slot) -> None:
+            if slot.final:
+                return
+            until = postponed(
+                slot.entry["until"], min(each.rival_answered_at for each in self._track.lineage())
+            )
+            if run.sleep_in_process:
+                run.waiting.executing += 1
+                try:
+                    with anyio.move_on_after(until - time.time()):
+                        await run.aborted.wait()
+                finally:
+                    run.waiting.executing -= 1
+                run.check()
+            while not run.sleep_in_process and until > time.time():
+                await run.wait(Waiter(slot.activity, deadline=until))
+
+        await self._wait(
+            "sleep", None, seconds, {"until": min(time.time() + seconds, sys.float_info.max)}, act
+        )
 
     async def ask(self, asking: Asking) -> Any:
         run, terms = self._run, terms_of(asking.type, asking.timeout)
@@ -231,7 +257,7 @@ class PlanJournal:
                 )
             return answer[0]
 
-        return await self._wait("ask", asking.content, {}, act)
+        return await self._wait("ask", asking.content, asking.timeout, {}, act)
 
     async def receive(self, topic: str, type: Any, timeout: float | None) -> Any:
         run, track = self._run, self._track
@@ -257,7 +283,7 @@ class PlanJournal:
             track.messages.append(id)
             return value
 
-        return await self._wait("receive", topic, {"topic": topic} | terms_of(type, timeout), act)
+        return await self._wait("receive", topic, timeout, {"topic": topic} | terms_of(type, timeout), act)
 
     # Notes
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from anyio.abc import TaskGroup
 
+from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.contracts import ContractError
 from ditto_trio.runtime._durable import Driver
 
@@ -64,9 +65,9 @@ class OpenRun:
         self.retry_failed = self.sleep_in_process = True
         self.error: CheckpointError | None = None
         self.is_cancelled = False
+        self.aborted = Wakeup()
         self.inbox = Inbox(store, run_id, entries, self.put)
         self.waiting = Waiting(run_id, self.inbox, group, self._stuck)
-        self.executing = 0  # graphs whose steps may be running
         self.has_gaps = False  # a cleanup has run that is not stored
         self.during_stop: list[Setback] = []  # final only if the plan finishes all the same
         self.clock: int = math.ceil(
@@ -114,6 +115,7 @@ class OpenRun:
         """Start no more steps. If another process may take over, cancel the running ones too."""
         self.error = self.error or error
         self.waiting.wake(everyone=True)
+        self.aborted.notify()
         if error.code == "CLAIM_LOST":
             self.is_cancelled = True
             self.driver.cancel(self.error)

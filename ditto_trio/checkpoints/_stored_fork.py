@@ -8,10 +8,13 @@ import math
 import time
 from collections.abc import Callable, Collection
 
+import anyio
+
 from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.runtime._durable import Journal, Verdict
 
 from ._entries import is_loser
+from ._overdue import Due, postponed
 from ._track import Slot, Track
 from ._waiting import Activity
 
@@ -24,6 +27,15 @@ class StoredFork:
         self._run = outer.run
         self._slot = slot
         self._journal_of = journal_of
+        self._due = due = outer.replay.due.get(slot.entry["began"]) or Due()
+        self._turns = {index: anyio.Event() for index in due.timers}  # set once that sleeper has had its turn
+        self.seconds_left = math.inf
+        if "deadline" in slot.entry and not (self._is_decided() or slot.final or outer.frozen):
+            deadline = postponed(slot.entry["deadline"], due.first_input())
+            if deadline <= time.time():
+                self.time_out()
+            else:
+                self.seconds_left, self._run.waiting.deadlines[self] = deadline - time.time(), deadline
         self._stored = stored = slot.entry
         self._tracks: dict[int, Track] = {}
         self._messages: dict[int, list[str]] = {}
@@ -37,10 +49,6 @@ class StoredFork:
             stored.get("timedOut", False),
         )
         slot.activity.holds = self.verdict.timed_out
-        self.seconds_left = math.inf
-        if "deadline" in stored and not (self._is_decided() or slot.final or outer.frozen):
-            self.seconds_left = max(stored["deadline"] - time.time(), 0)
-            self._run.waiting.deadlines[self] = stored["deadline"]
 
     def _is_decided(self) -> bool:
         return is_loser(self._slot.entry, -1)
@@ -52,11 +60,20 @@ class StoredFork:
             outer.replay, f"{self._slot.key}/{index}", outer, self._slot, strict=outer.strict, frozen=given_up
         )
         track.closed_fork = given_up and ("outcome" in stored or stored.get("closed", False))
+        track.rival_answered_at = self._due.first_input(besides=index)
+        if (overtaker := self._due.overtaker_of(index)) is not None:
+            track.overtaken = self._turns[overtaker]
+        if index in self._turns and self._due.overtaker_of(index) is None:
+            track.activity.on_idle = self._turns[index].set
+        elif index in self._turns:  # or two branches could wait for each other
+            self._turns[index].set()
         self._tracks[index], self._started = track, index + 1
         return self._journal_of(track)
 
     def end(self, index: int) -> None:
         track = self._tracks.pop(index)
+        if index in self._turns:
+            self._turns[index].set()
         if track.messages:
             self._messages[index] = track.messages
         track.close(self._slot)
@@ -101,7 +118,7 @@ class StoredFork:
         self._slot.activity.count(0, 0)
 
     async def drain(self) -> None:
-        while not self._slot.activity.idle:
+        while not (self._slot.activity.idle or self._run.waiting.paused_unseen):
             await self._idle.wait()
 
     def give_up(self, indexes: Collection[int]) -> None:

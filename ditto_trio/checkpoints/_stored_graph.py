@@ -265,11 +265,11 @@ class StoredGraph:
             if not self.can_wait:
                 run.waiting.insist(waiter)
                 break
-            run.executing -= 1
+            run.waiting.executing -= 1
             try:
                 await run.waiting.wait(waiter)
             finally:
-                run.executing += 1
+                run.waiting.executing += 1
         return ()
 
     def unfinished_error(self) -> Exception:

@@ -86,6 +86,10 @@ class TaskGroups:
         """Give how long the plan has taken to come to this call."""
         return round(time.monotonic() - max(_last_served.get(), self._opened_at), 3)
 
+    @property
+    def patience(self) -> float:
+        return PATIENCE + self._longest_lead
+
     def refuse(self, how: str) -> CheckpointError:
         return self._run.changed(how, _ADVICE)
 
@@ -100,12 +104,12 @@ class TaskGroups:
             if run.driver.stopping() and shield:
                 break
             run.check()
-            if still > PATIENCE + self._longest_lead:
+            if still > self.patience:
                 return False
             with anyio.move_on_after(_POLL, shield=shield):
                 await (anyio.sleep_forever() if event is None else event.wait())
             # Polls are counted, not time, so that a process that has stalled does not lose its patience.
-            moving = progress != self._progress or run.executing
+            moving = progress != self._progress or run.waiting.executing
             progress, still = self._progress, 0.0 if moving else still + _POLL
         return True
 

@@ -31,6 +31,7 @@ from ditto_trio.runtime._durable import DurablePlan
 from ._contracts import CheckpointError
 from ._entries import Entry
 from ._open_run import OpenRun, Setback, name_of
+from ._overdue import find_due
 from ._task_groups import TaskGroups
 from ._values import fingerprint
 from ._waiting import Activity, Waiter
@@ -38,6 +39,8 @@ from ._waiting import Activity, Waiter
 T = TypeVar("T")
 
 Keys: TypeAlias = OrderedDict[str, None]
+
+_NO_LOCKS = "Branches must not wait for each other's locks or events. Use the concurrency= of plan.map."
 
 CONTAINERS = frozenset({"plan", "gather", "map", "race", "first", "timeout"})
 
@@ -79,6 +82,7 @@ class Replay:
     def __init__(self, run: OpenRun) -> None:
         self.run = run
         self.groups = TaskGroups(run)
+        self.due = find_due(run.entries, run.inbox)
         self.arrivals: Counter[Hashable] = Counter()  # by family
         # By description, and by whether the function's own task made them.
         self.unvisited: dict[tuple[str, bool], Keys] = defaultdict(OrderedDict)
@@ -94,6 +98,8 @@ class Track:
     lost = False  # its branch is being cancelled by its fork
     stores_cleanups = True  # false while that fork's failure may yet be tried again
     closed_fork = False  # frozen, and its fork had come to its end
+    rival_answered_at = math.inf  # these two are explained in `_overdue.py`
+    overtaken: anyio.Event | None = None
     plan: DurablePlan | None = None
     _task: int | None = None
 
@@ -195,12 +201,13 @@ class Track:
         if run.error is not None:
             raise run.error
         own = self._is_own_task()
-        groups.in_use |= not own
+        if not own:
+            groups.in_use, run.waiting.sees_all_tasks = True, False
         description, lead = fingerprint([self.key, request.description]), groups.lead()
         slot = Slot("", {}, activity, self.unnamed or not own, None)
         if slot.unnamed:
             slot.family = self.family, fingerprint(request.description)
-            self.replay.arrivals[slot.family] += request.kind == "plan"
+            self.replay.arrivals[slot.family] += request.kind in CONTAINERS
         if (key := await self._find(request, description, slot, own)) is not None:
             slot.key, slot.entry = key, run.entries.calls[key]
             self._visit(key, request)
@@ -215,7 +222,11 @@ class Track:
         elif self.frozen:
             await self._freeze(request, slot)
         else:
-            await self.catch_up(activity, slot.entry.get("ended", math.inf), stoppable=not request.cleanup)
+            moment = slot.entry.get("ended", math.inf)
+            await self.catch_up(activity, moment, stoppable=not request.cleanup, is_stored=key is not None)
+            for track in self.lineage() if self.replay.due else ():
+                if track.overtaken is not None and not request.cleanup:
+                    await track.overtaken.wait()
         await anyio.lowlevel.checkpoint_if_cancelled()
         if key is None:
             self._store_new(request, description, slot, own, lead)
@@ -254,17 +265,26 @@ class Track:
         how = f"its plan has come to {request.kind} {request.name!r}, and not to {name_of(expected)} {same}"
         return self.replay.groups.refuse(how) if self.unnamed else self.run.changed(how)
 
-    async def catch_up(self, activity: Activity, moment: float = math.inf, *, stoppable: bool = True) -> None:
+    async def catch_up(
+        self, activity: Activity, moment: float = math.inf, *, stoppable: bool = True, is_stored: bool = False
+    ) -> None:
         """Wait for the stored calls that began before `moment`: all, or those before an old error."""
         run, groups = self.run, self.replay.groups
-        if groups.in_replay or not run.has_come_to(moment):
-            with self.stoppable() if stoppable else nullcontext():
-                if groups.in_replay:
-                    await groups.catch_up(moment)
-                while not run.has_come_to(moment):
-                    waiter = Waiter(activity)
-                    run.on_coming_to(moment, waiter.wake)
+        if not groups.in_replay and run.has_come_to(moment):
+            return
+        with self.stoppable() if stoppable else nullcontext():
+            if groups.in_replay:
+                await groups.catch_up(moment)
+            while not run.has_come_to(moment):
+                waiter, owed = Waiter(activity), len(run.owed)
+                run.on_coming_to(moment, waiter.wake)
+                # Only a branch that waits for another's lock lets this run out.
+                with anyio.move_on_after(groups.patience) as patience:
                     await run.wait(waiter)
+                if patience.cancelled_caught and owed == len(run.owed) and not run.waiting.executing:
+                    if is_stored:
+                        return
+                    raise run.changed(f"a branch has not come to {run.first_owed()}", _NO_LOCKS)
 
     async def _freeze(self, request: Request, slot: Slot) -> None:
         if not request.cleanup:

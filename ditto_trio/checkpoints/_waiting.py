@@ -76,8 +76,9 @@ class Waiter:
     woken: anyio.Event = field(default_factory=anyio.Event)
 
     def wake(self) -> None:
-        self.activity.set_waiting(False)
-        self.woken.set()
+        if not self.woken.is_set():
+            self.activity.set_waiting(False)
+            self.woken.set()
 
 
 class Waiting:
@@ -87,8 +88,11 @@ class Waiting:
         self.root = Activity(None)
         self.pausing = False  # no new call may start
         self.paused = False  # and the waiters have been told
+        self.paused_unseen = False  # though some function still looked busy
         self.deadlines: dict[object, float] = {}  # of the timeouts that are in progress
         self.remark = ""
+        self.executing = 0  # graphs whose steps may be running, and sleeps in this process
+        self.sees_all_tasks = True  # false once the plan has tasks of its own
         self._run_id = run_id
         self._inbox = inbox
         self._group = group
@@ -114,8 +118,9 @@ class Waiting:
                 await waiter.woken.wait()
         finally:
             del self._waiters[waiter]
-            waiter.activity.set_waiting(False)
-        if not waiter.woken.is_set() and (waiter.reasons or waiter.topic):
+            timed_out = not waiter.woken.is_set()
+            waiter.wake()
+        if timed_out and (waiter.reasons or waiter.topic):
             await self._look()  # an answer that the store took in time must count
 
     def insist(self, waiter: Waiter) -> None:
@@ -142,13 +147,21 @@ class Waiting:
                 if not self.root.idle:
                     with anyio.move_on_after(_POLL):
                         await self._attention.wait()
-                was_idle = self.root.idle
+                was_idle = self._is_idle()
                 if any(waiter.reasons or waiter.topic for waiter in self._waiters):
                     await self._look()
                 # The task that made the root idle may be about to go on, or to cancel a waiter.
                 await anyio.sleep(0.001)
-                if was_idle and self.root.idle:
+                if was_idle and self._is_idle():
                     self._pause()
+
+    def _is_idle(self) -> bool:
+        if self.root.idle or self.sees_all_tasks or self.executing:
+            return self.root.idle
+        # A function that looks busy may only be waiting for one of the plan's own tasks.
+        return any(w.reasons or w.topic for w in self._waiters) and not any(
+            w.woken.is_set() for w in self._waiters
+        )
 
     def _pause(self) -> None:
         self._wake_at = min([math.inf, *self.deadlines.values(), *(w.deadline for w in self._waiters)])
@@ -158,6 +171,7 @@ class Waiting:
         if outside or self.pausing:
             self._at_pause += outside
             self.pausing = self.paused = True
+            self.paused_unseen = not self.root.idle
         else:
             self._stuck()
         self.wake(everyone=True)

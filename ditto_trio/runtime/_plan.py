@@ -42,10 +42,20 @@ class Plan:
     """
 
     def __init__(self, state: PlanState) -> None:
-        self._state = state
+        self._own = state
         self._call = state.call
-        self._journal = state.journal
-        self._launcher = Launcher(state.call.engine, state.call, state.journal)
+
+    @property
+    def _state(self) -> PlanState:
+        return self._own.current()
+
+    @property
+    def _journal(self) -> Journal | None:
+        return self._state.journal
+
+    @property
+    def _launcher(self) -> Launcher:
+        return self._state.launcher
 
     # Graphs
 

@@ -355,7 +355,105 @@ async def test_a_plan_that_is_not_strict_may_change_and_keeps_its_notes(job):
     assert job.ran == {"a": 1, "b": 1, "x": 1}
 
 
+@pytest.mark.parametrize("in_time", [False, True])
+@pytest.mark.parametrize("sleep_first", [False, True])
+async def test_of_an_answer_and_a_sleep_the_earlier_wins_however_late_the_resume(
+    job, store, skip_ahead, in_time, sleep_first
+):
+    async def plan(plan):
+        branches = [does("ask"), lambda plan: plan.sleep(3600)]
+        return await plan.race(*(branches[::-1] if sleep_first else branches))
+
+    job.checkpoint = Checkpoint(store, "job", sleep_in_process=False)
+    job.script("ask", *[asks("May I?")] * 2)
+    (question,) = (await paused(job, plan)).questions
+    skip_ahead(0 if in_time else 4000)
+    await job.checkpoint.answer(question.id, True)
+    skip_ahead(8000)
+    assert (await job.call("plan", plan), job.ran["ask"]) == (([True], 2) if in_time else (None, 1))
+
+
+async def test_a_timeout_refuses_a_late_answer_and_honours_an_early_one(job, store, skip_ahead):
+    async def plan(plan):
+        return await plan.gather(*[lambda plan: plan.timeout(3600, lambda plan: plan.ask("May I?"))] * 2)
+
+    early, late = (await paused(job, plan)).questions
+    await job.checkpoint.answer(early.id, True)
+    skip_ahead(4000)
+    await refused("QUESTION_EXPIRED", job.checkpoint.answer(late.id, True))
+    with pytest.raises(StepTimeoutError) as raised:
+        await job.call("plan", plan)
+    assert not getattr(raised.value, "__notes__", ())  # the other branch did not fail
+
+
+async def test_a_branch_may_use_the_plan_around_it(job):
+    async def plan(plan):
+        return await plan.gather(lambda _: plan.invoke(WORK, "ask"), lambda _: plan.invoke(WORK, "b"))
+
+    job.script("ask", *[asks("May I?")] * 2)
+    await job.checkpoint.answer((await paused(job, plan)).questions[0].id, True)
+    assert await job.call("plan", plan) == ([True], "B")
+
+
+async def test_an_inner_plan_that_uses_the_outer_one_still_pauses(job):
+    job.script("ask", asks("May I?"))
+    await paused(job, lambda outer: outer.plan(lambda _: outer.invoke(WORK, "ask")))
+
+
+async def test_a_failure_of_the_checkpoint_does_not_wait_for_a_sleep(job):
+    job.script("a", gives(object()))
+    await refused(
+        "NOT_STORABLE", job.call("plan", lambda plan: plan.gather(lambda plan: plan.sleep(3600), does("a")))
+    )
+
+
+async def test_branches_that_share_a_lock_do_not_hang_a_resume(job, monkeypatch):
+    monkeypatch.setattr(_task_groups, "PATIENCE", 0.1)
+    orders = ["ab", "ba"]
+
+    async def plan(plan):
+        lock, order = anyio.Lock(), orders.pop()
+
+        async def one(plan, name):
+            await anyio.sleep(order.index(name) / 50)
+            async with lock:
+                return await plan.invoke(WORK, name)
+
+        return await plan.map(one, "ab")
+
+    job.script("a", raises(OSError()))
+    with pytest.raises(OSError):
+        await job.call("plan", plan)
+    assert await job.call("plan", plan) == ["A", "B"]
+
+
 # Plans with task groups of their own
+
+
+async def test_sleeps_of_two_tasks_are_not_swapped(job, store, skip_ahead):
+    orders = [[7200, 3600], [3600, 7200]]
+
+    async def remind(plan, seconds, turn):
+        await anyio.sleep(turn / 1000)
+        await plan.sleep(seconds)
+        await plan.invoke(WORK, str(seconds))
+
+    async def plan(plan):
+        await in_tasks(
+            partial(plan.invoke, WORK, "busy"),
+            *(partial(remind, plan, s, n) for n, s in enumerate(orders.pop())),
+        )
+
+    async def until_both_sleep(ctx):
+        while sum("until" in text for text in (await store.read("job"))[1].values()) < 2:
+            await anyio.sleep(0.005)
+
+    job.checkpoint = Checkpoint(store, "job", sleep_in_process=False)
+    job.script("busy", until_both_sleep)
+    await paused(job, plan)
+    skip_ahead(4000)
+    await paused(job, plan)
+    assert job.ran == {"busy": 1, "3600": 1}
 
 
 @pytest.mark.parametrize("order", [["alice", "bob"], ["bob", "alice"]])

@@ -194,7 +194,7 @@ async def test_a_variable_that_one_branch_sets_reaches_no_other():
         (lambda plan: plan.map(does, {1, 2}), "sorted"),
         (lambda plan: plan.map(does, [1], concurrency=0), "concurrency"),
         (lambda plan: plan.gather([does(None)]), "async function"),
-        (lambda plan: plan.gather(anyio.sleep(0)), "async function"),
+        (lambda plan: plan.gather(settle()), "async function"),
         (lambda plan: plan.race(), "at least one"),
         (lambda plan: plan.first(3, does(None)), "count"),
         (lambda plan: plan.sleep(-1), "seconds"),

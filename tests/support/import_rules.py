@@ -1,4 +1,4 @@
-"""Two kinds of import-linter contract, which `pyproject.toml` uses. Both count imports made only for types."""
+"""Two kinds of import-linter contract, which `pyproject.toml` uses. Both count type-only imports."""
 
 import grimp
 from importlinter import Contract, ContractCheck, fields, output

@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import anyio
@@ -39,11 +40,14 @@ class _Unwind(BaseException):
     """See invariant 3."""
 
 
+_running: "ContextVar[PlanState | None]" = ContextVar("ditto_trio.plan", default=None)
+
+
 class PlanState:
     ending: DittoError | None = None
     diverted = False  # of the outermost plan: a stop or a pause has been raised in some function
     _spent = 0
-    _returned = False
+    has_returned = False
     _last_call_raised = False
     _refusals: Counter[int] | None = None
 
@@ -61,6 +65,7 @@ class PlanState:
         self.budget = budget
         self.concurrency = concurrency
         self.pins = pins
+        self.launcher = Launcher(call.engine, call, journal)
         is_branch = outer is not None and outer.call is call
         starts_a_run = outer is None or (call.options.checkpoint is not None and not is_branch)
         self.outermost: PlanState = self if starts_a_run or outer is None else outer.outermost
@@ -69,6 +74,15 @@ class PlanState:
         if not is_branch:
             self.counts = (_Running(), *self.counts)
 
+    def current(self) -> "PlanState":
+        """Give the function that is calling. A branch may use its plan's `Plan` in place of its own."""
+        running = _running.get()
+        return (
+            running
+            if running is not None and running.call is self.call and not running.has_returned
+            else self
+        )
+
     def branch(self, journal: Journal | None) -> "PlanState":
         budget = max(self.budget, self.call.engine.services.config.loop_max_iterations)
         return PlanState(self.call, journal, self, budget, self.concurrency, self.pins)
@@ -76,6 +90,7 @@ class PlanState:
     async def run(self, fn: Callable[..., Awaitable[T]], *args: Any) -> T:
         """Await the function, and raise its ending if it has one."""
         watcher = self.call.engine.watcher
+        _running.set(self)
         if self.journal is not None:
             self.journal.begin(self)
         try:
@@ -88,7 +103,7 @@ class PlanState:
             if BaseExceptionGroup("", [raised]).split((_Unwind, Exception))[1] or self.ending is None:
                 raise
         finally:
-            self._returned = True
+            self.has_returned = True
             if self.ending is not None and is_pause(self.ending):
                 self.call.reason = self.call.reason or "paused"
         if self.ending is not None:
@@ -121,14 +136,14 @@ class PlanState:
             raise stop_error(call.reason or "stopped", call.kind, call.name)
 
     def check_running(self) -> None:
-        if self._returned:
+        if self.has_returned:
             raise GraphError(
                 "This plan has returned. Await all its graphs before returning.", code="PLAN_CLOSED"
             )
 
     async def spend(self, start: Callable[[], Awaitable[T]], *, graphs: int = 0) -> T:
         """Make one call of the budget. `graphs` is 1 if that call is a graph."""
-        if self._last_call_raised or self._returned:
+        if self._last_call_raised or self.has_returned:
             # A call can fail without ever waiting, and trying again for ever must not freeze the event loop.
             self._last_call_raised = False
             await anyio.lowlevel.cancel_shielded_checkpoint()
