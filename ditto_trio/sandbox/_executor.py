@@ -10,6 +10,7 @@ from typing import Protocol
 import anyio
 
 from ditto_trio._support.contract import Contract
+from ditto_trio._support.kept import uninterrupted
 from ditto_trio._support.processes import LINGER, end_group, start_group
 from ditto_trio._support.rules import SECONDS
 from ditto_trio._support.settings import COMMAND_OUTPUT_BYTES, SandboxExecution
@@ -76,7 +77,9 @@ class _LocalExecutor:
                 f"The executor does not run {command!r}. "
                 "Add it to create_local_sandbox_executor(commands=[...])."
             )
-        return await in_child_task(lambda: self._run(command, args, workspace))
+        # Or Ctrl-C could come between a command's start and the `try` that ends it.
+        run = uninterrupted(self._run)
+        return await in_child_task(lambda: run(command, args, workspace))
 
     async def _run(self, command: str, args: Sequence[str], workspace: Path) -> CommandResult:
         # Pipes of our own, so that what is left in them can be read without waiting for whoever holds them.
