@@ -4,6 +4,7 @@ DittoError
 ├── ConfigError
 ├── ContractError
 ├── GraphError
+│   └── MisuseError
 ├── LoopLimitError
 ├── MissingExtraError
 ├── NoWorkerAvailableError
@@ -28,6 +29,14 @@ class DittoError(Exception):
         if code is not None:
             self.code = code
 
+    @property
+    def outcome_unknown(self) -> bool:
+        """Whether the work may have had its effect, so that doing it again may do it twice.
+
+        Ask this, and do not compare codes: a store, a transport and a durable run each have their own.
+        """
+        return self.code in ("OUTCOME_UNKNOWN", "UNKNOWN_OUTCOME")
+
 
 class ConfigError(DittoError):
     """A configuration file, an environment variable or an option is wrong."""
@@ -42,9 +51,16 @@ class ContractError(DittoError):
 
 
 class GraphError(DittoError):
-    """A graph, a worker definition or a pin is wrong, or the runtime is being used wrongly."""
+    """A graph is wrong, or so are the workers that its steps are pinned to."""
 
     code = "INVALID_GRAPH"
+
+
+class MisuseError(GraphError):
+    """A function was called with the wrong kind of thing, or at the wrong time. No graph is at fault.
+
+    It is a `GraphError`, and has its code, only so that programs that catch those keep working.
+    """
 
 
 class LoopLimitError(DittoError):
@@ -122,3 +138,8 @@ class TransportError(DittoError):
         self.status = status
         self.invocation_id = invocation_id
         self.worker_id = worker_id
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """Whether the handler may have run."""
+        return self.status == "outcome_unknown" or super().outcome_unknown

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ditto_trio._support.terminal import printable
-from ditto_trio.contracts import GraphError
+from ditto_trio.contracts import GraphError, MisuseError
 from ditto_trio.runtime import Graph, RunRecord
 
 # Each sets its text colour too, so that it reads the same on a light page and a dark one.
@@ -30,7 +30,7 @@ def render_mermaid(graph: Graph[Any], record: RunRecord | None = None) -> str:
     A step with a `when` has rounded ends, and an `optional` dependency is a dotted arrow.
     """
     if not isinstance(graph, Graph):
-        raise GraphError(f"render_mermaid takes a Graph and then a record, not a {type(graph).__name__}.")
+        raise MisuseError(f"render_mermaid takes a Graph and then a record, not a {type(graph).__name__}.")
     steps = graph.steps
     statuses = {} if record is None else _statuses(graph, record)
     names = {step.id: f"s{n}" for n, step in enumerate(steps)}  # an id may be anything, even "end"

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ditto_trio._support.nodes import InputT, OutputT, as_node_type
 from ditto_trio._support.rules import LIMIT
-from ditto_trio.contracts import GraphError, NodeType
+from ditto_trio.contracts import MisuseError, NodeType
 
 from ._context import WorkerContext
 from ._describe.definition import NodeDefinition, WorkerDefinition
@@ -25,9 +25,13 @@ def define_node(
 ) -> NodeDefinition:
     """Tie a handler to a node, with its types checked, for use in workers of `worker_type` only."""
     if not callable(handler):
-        raise GraphError(f"The handler of {node} must be an async function of (input, ctx), not {handler!r}.")
+        raise MisuseError(
+            f"The handler of {node} must be an async function of (input, ctx), not {handler!r}."
+        )
     if inspect.isasyncgenfunction(handler):
-        raise GraphError(f"The handler of {node} must not yield. Send progress with `await ctx.report(...)`.")
+        raise MisuseError(
+            f"The handler of {node} must not yield. Send progress with `await ctx.report(...)`."
+        )
     return NodeDefinition(worker_type, as_node_type(node), handler)
 
 
@@ -50,13 +54,13 @@ def define_worker(
     replica's last call.
     """
     if not isinstance(type, str) or not type.strip():
-        raise GraphError(f"A worker's type must be a non-blank string, not {type!r}.")
+        raise MisuseError(f"A worker's type must be a non-blank string, not {type!r}.")
     for name, hook in (("resources", resources), ("dispose", dispose)):
         if hook is not None and not callable(hook):
-            raise GraphError(f"The {name} of worker {type!r} must be a function, as each replica calls it.")
+            raise MisuseError(f"The {name} of worker {type!r} must be a function, as each replica calls it.")
     owned = _own(type, nodes)
     if not owned:
-        raise GraphError(f"Worker {type!r} has no nodes.")
+        raise MisuseError(f"Worker {type!r} has no nodes.")
     return WorkerDefinition(
         type=type,
         nodes=MappingProxyType(owned),
@@ -76,7 +80,7 @@ def extend_worker(
     `expose` replaces the list of public nodes. By default new nodes are public and old ones unchanged.
     """
     if not isinstance(base, WorkerDefinition):
-        raise GraphError(
+        raise MisuseError(
             f"extend_worker takes a worker's definition, such as create_memory_worker(...), not {base!r:.80}."
         )
     added = _own(base.type, nodes)
@@ -88,14 +92,16 @@ def extend_worker(
 
 def _own(worker_type: str, nodes: Nodes) -> dict[str, NodeDefinition]:
     if not isinstance(nodes, Mapping):
-        raise GraphError(f"The nodes of worker {worker_type!r} must be a mapping: write {{NODE: handler}}.")
+        raise MisuseError(f"The nodes of worker {worker_type!r} must be a mapping: write {{NODE: handler}}.")
     owned = {}
     for key, value in nodes.items():
         definition = value if isinstance(value, NodeDefinition) else define_node(worker_type, key, value)
         if definition.node != key:
-            raise GraphError(f"Worker {worker_type!r} lists the definition of {definition.node} under {key}.")
+            raise MisuseError(
+                f"Worker {worker_type!r} lists the definition of {definition.node} under {key}."
+            )
         if definition.worker_type != worker_type:
-            raise GraphError(
+            raise MisuseError(
                 f"{key} was defined for workers of type {definition.worker_type!r}, not {worker_type!r}."
             )
         owned[definition.node.name] = definition
@@ -106,10 +112,10 @@ def _exposed(
     worker_type: str, owned: Mapping[str, NodeDefinition], expose: Iterable[NodeType[Any, Any] | str] | None
 ) -> tuple[str, ...]:
     if isinstance(expose, str | NodeType):
-        raise GraphError(f"The expose of worker {worker_type!r} must be a list: write [{expose!r}].")
+        raise MisuseError(f"The expose of worker {worker_type!r} must be a list: write [{expose!r}].")
     names = tuple(dict.fromkeys(map(str, owned if expose is None else expose)))
     if unknown := [name for name in names if name not in owned]:
-        raise GraphError(
+        raise MisuseError(
             f"Worker {worker_type!r} exposes {', '.join(unknown)}, which is not among its nodes."
         )
     return names
