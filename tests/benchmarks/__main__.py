@@ -4,13 +4,13 @@ import subprocess
 import sys
 
 BENCHMARKS = [
+    "agent",
     "steps",
     "stopping",
     "scaling",
     "context_size",
     "vector_search",
     "model_concurrency",
-    "react",
     "checkpoints",
     "transports",
 ]
