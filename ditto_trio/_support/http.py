@@ -1,8 +1,7 @@
 """The HTTP client behind model providers, the HTTP transport, web search and embeddings.
 
-httpx's pool scans all its connections for each request, which collapses at a few hundred, and a request that
-is cancelled at the wrong moment keeps its slot for ever. So each request here borrows a transport that holds
-one connection, and gives it back only after a complete exchange. Any other ending closes it.
+httpx's pool scans all its connections for each request, which collapses at a few hundred. So each request
+here borrows one connection, and gives it back only after a complete exchange. Any other ending closes it.
 
 Redirects are never followed, and nothing is retried. Errors quote neither the request nor the reply.
 """
@@ -12,12 +11,13 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import anyio
 
-from .http_routes import KEEP_ALIVE, Origin, is_loaded, load, parse_url, translate
-from .http_routes import HttpError as HttpError
+from .http_errors import HttpError as HttpError
+from .http_errors import translate
+from .http_routes import Origin, is_loaded, load, parse_url
 from .waiting import in_thread, run_despite_cancel
 
 if TYPE_CHECKING:
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
     import httpx
 
+    from .http_connection import Connection
+
+# Under the five seconds after which common servers hang up, so that a request does not race with that.
+_KEEP_ALIVE = 4.0
 _PIECE = 65536
 _DEFAULT_HEADERS = {"accept-encoding": "identity", "user-agent": "ditto-trio"}
 
@@ -42,7 +46,6 @@ class HttpResponse:
         self._inflater = (
             None if self._encoding in ("identity", "") else zlib.decompressobj(32 + zlib.MAX_WBITS)
         )
-        self.complete = False
 
     def receive(self) -> Awaitable[bytes]:
         """Give the next piece of the body, decompressed, or `b""` at its end."""
@@ -82,15 +85,10 @@ class HttpResponse:
                     return chunk
         except Exception as error:
             raise translate(error) from None
-        self.complete = True
         return b""
 
-    async def aclose(self) -> None:
-        """Let go of a body that has been read to its end."""
-        await self._response.aclose()
-
     async def abandon(self) -> None:
-        """Let go of a body at any point."""
+        """Let go, at any point, of a body that comes from the user's own httpx client."""
         # The body is a chain of async generators, and closing the outermost leaves the rest to the garbage
         # collector. A cancellation raised at the innermost's next read unwinds them all.
         with anyio.CancelScope() as scope, suppress(HttpError):
@@ -143,25 +141,23 @@ class HttpClient:
             self._slots.acquire_nowait()
         except anyio.WouldBlock:
             await self._slots.acquire()
-        exchange = _Exchange()
+        connection = response = None
         try:
             target, origin = self._routes.get(url) or await self._route(url)
             timeout = {"connect": connect_timeout, "read": idle_timeout, "write": idle_timeout, "pool": None}
             if self._client is None:
-                exchange.transport, exchange.by_proxy = await _borrow(origin), origin.proxy is not None
+                connection = await _borrow(origin)
             headers = {**_DEFAULT_HEADERS, **(headers or {})}
-            response = await exchange.send(self._client, method, target, headers, content, timeout)
-            yield response
-            if response.complete:
-                await response.aclose()
-                if exchange.transport is not None and not self._closed:
-                    origin.idle.append((time.monotonic(), exchange.transport))
-                    exchange.transport = None
-                exchange.finished = exchange.transport is None
+            yield (response := await self._send(connection, method, target, headers, content, timeout))
+            if connection is not None and connection.reusable and not self._closed:
+                origin.idle.append((time.monotonic(), connection))
+                connection = None
         finally:
             try:
-                if not exchange.finished:
-                    await run_despite_cancel(exchange.abort)
+                if connection is not None:
+                    await connection.aclose()
+                elif self._client is not None and response is not None:
+                    await run_despite_cancel(response.abandon)
             finally:
                 self._slots.release()
 
@@ -197,19 +193,9 @@ class HttpClient:
         route = self._routes[url] = (target, self._origins[key])
         return route
 
-
-class _Exchange:
-    """What one request holds, so that any ending can let go of it."""
-
-    transport: "httpx.AsyncHTTPTransport | None" = None
-    response: HttpResponse | None = None
-    socket: Any = None
-    by_proxy = False
-    finished = False
-
-    async def send(
+    async def _send(
         self,
-        client: "httpx.AsyncClient | None",
+        connection: "Connection | None",
         method: str,
         url: "httpx.URL",
         headers: Mapping[str, str],
@@ -218,45 +204,25 @@ class _Exchange:
     ) -> HttpResponse:
         import httpx
 
-        extensions: dict[str, Any] = {"timeout": timeout}
+        build = httpx.Request if self._client is None else self._client.build_request
         try:
-            if client is not None:
-                request = client.build_request(
-                    method, url, headers=headers, content=content, extensions=extensions
-                )
-                request.stream = _body_type()(content)
-                response = await client.send(request, stream=True, follow_redirects=False)
-            else:
-                assert self.transport is not None
-                if url.scheme == "https":
-                    extensions["trace"] = self._note_socket
-                request = httpx.Request(method, url, headers=headers, content=content, extensions=extensions)
-                request.stream = _body_type()(content)
-                response = await self.transport.handle_async_request(request)
+            request = build(method, url, headers=headers, content=content, extensions={"timeout": timeout})
+            if connection is not None:
+                return HttpResponse(await connection.handle_async_request(request))
+            assert self._client is not None
+            request.stream = _body_type()(content)
+            return HttpResponse(await self._client.send(request, stream=True, follow_redirects=False))
         except Exception as error:
-            raise translate(error, by_proxy=self.by_proxy) from None
-        self.response = HttpResponse(response)
-        return self.response
-
-    async def _note_socket(self, event: str, details: Mapping[str, Any]) -> None:
-        # httpcore forgets a socket whose TLS handshake is cancelled.
-        if event == "connection.connect_tcp.complete":
-            self.socket = details["return_value"]
-
-    async def abort(self) -> None:
-        try:
-            if self.response is not None:
-                await self.response.abandon()
-        finally:
-            for held in (self.transport, self.socket):
-                if held is not None:
-                    await held.aclose()
+            raise translate(error) from None
 
 
-async def _borrow(origin: Origin) -> "httpx.AsyncHTTPTransport":
-    while origin.idle and origin.idle[0][0] < time.monotonic() - KEEP_ALIVE:
-        await origin.idle.popleft()[1].aclose()
-    return origin.idle.pop()[1] if origin.idle else origin.new_transport()
+async def _borrow(origin: Origin) -> "Connection":
+    idle = origin.idle
+    while idle and idle[0][0] < time.monotonic() - _KEEP_ALIVE:
+        await idle.popleft()[1].aclose()
+    while idle and not idle[-1][1].reusable:
+        await idle.pop()[1].aclose()
+    return idle.pop()[1] if idle else origin.new_connection()
 
 
 @functools.cache

@@ -1,61 +1,30 @@
-"""How an HTTP origin is reached, with the environment's proxy and certificates, and why it could not be."""
+"""How an HTTP origin is reached, with the environment's proxy and certificates."""
 
 import functools
 import os
-import re
 from collections import deque
 from contextlib import suppress
-from typing import TYPE_CHECKING, Literal
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from .http_errors import HttpError
 
 if TYPE_CHECKING:
     import ssl
 
     import httpx
 
-# Under the five seconds after which common servers hang up, so that a request does not race with that.
-KEEP_ALIVE = 4.0
-
-Failure = Literal["invalid", "connect", "silent", "broken", "too_large"]
-
-
-class HttpError(Exception):
-    """An exchange that failed. The message is a clause that is safe to show to anyone.
-
-    `kind` is `"invalid"` (the URL or a header), `"connect"`, `"silent"` (`idle_timeout` passed), `"broken"`
-    (cut off, or not HTTP) or `"too_large"`.
-    """
-
-    def __init__(self, kind: Failure, message: str) -> None:
-        super().__init__(message)
-        self.kind = kind
-
-    @property
-    def sent(self) -> bool:
-        """Whether the server may have received the request."""
-        return self.kind not in ("invalid", "connect")
-
 
 class Origin:
-    """How to reach one scheme, host and port, and the idle transports that lead there, oldest first."""
+    """How to reach one scheme, host and port, and the idle connections that lead there, oldest first."""
 
     def __init__(self, url: "httpx.URL", tls: "ssl.SSLContext | None") -> None:
-        self.proxy = _proxy_for(url)
-        self.idle: deque[tuple[float, httpx.AsyncHTTPTransport]] = deque()
-        self._tls = tls or _default_tls(url.scheme)
+        from .http_connection import Connection
 
-    def new_transport(self) -> "httpx.AsyncHTTPTransport":
-        """Give a transport that holds one connection."""
-        import httpx
-
-        limits = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE)
-        try:
-            return httpx.AsyncHTTPTransport(verify=self._tls, proxy=self.proxy, limits=limits)
-        # Neither is chained, since a proxy's URL may hold a password.
-        except ImportError:
-            problem = 'names a SOCKS proxy, which needs: pip install "httpx[socks]"'
-        except (ValueError, httpx.InvalidURL):
-            problem = "names a proxy that is not an http://, https:// or socks5:// URL"
-        raise HttpError("invalid", f"HTTPS_PROXY, HTTP_PROXY or ALL_PROXY {problem}")
+        proxy = _proxy_for(url)
+        own_tls, proxy_tls = tls or _default_tls(url.scheme), _default_tls(proxy.scheme if proxy else "http")
+        self.new_connection = functools.partial(Connection, own_tls, proxy, proxy_tls)
+        self.idle: deque[tuple[float, Connection]] = deque()
 
 
 _loaded: set[str] = set()
@@ -70,7 +39,7 @@ def load(url: str) -> None:
     """Do the imports and read the certificates that a URL needs. This blocks for some tenths of a second."""
     import urllib.request  # noqa: F401
 
-    import httpcore  # noqa: F401  (httpx would import it on the event loop)
+    from . import http_connection  # noqa: F401
 
     scheme = parse_url(url).scheme
     with suppress(HttpError):  # raised again for whoever needs the default certificates
@@ -78,8 +47,10 @@ def load(url: str) -> None:
     _loaded.add(scheme)
 
 
-def _proxy_for(url: "httpx.URL") -> str | None:
+def _proxy_for(url: "httpx.URL") -> "httpx.URL | None":
     import urllib.request
+
+    import httpx
 
     if url.host in ("localhost", "127.0.0.1", "::1"):
         return None
@@ -87,7 +58,19 @@ def _proxy_for(url: "httpx.URL") -> str | None:
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies):  # type: ignore[attr-defined]
         return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    # Nothing is chained, since a proxy's URL may hold a password.
+    problem = "names a proxy that is not an http://, https:// or socks5:// URL"
+    with suppress(ValueError, httpx.InvalidURL):
+        address = httpx.URL(proxy if "://" in proxy else f"http://{proxy}")
+        if address.scheme in ("http", "https", "socks5", "socks5h") and _has_address(address):
+            if address.scheme.startswith("http") or find_spec("socksio"):
+                return address
+            problem = 'names a SOCKS proxy, which needs: pip install "httpx[socks]"'
+    raise HttpError("invalid", f"HTTPS_PROXY, HTTP_PROXY or ALL_PROXY {problem}")
+
+
+def _has_address(url: "httpx.URL") -> bool:
+    return bool(url.host) and 0 <= (url.port or 0) < 65536
 
 
 def _default_tls(scheme: str) -> "ssl.SSLContext":
@@ -114,41 +97,6 @@ def parse_url(url: str) -> "httpx.URL":
 
     with suppress(httpx.InvalidURL, UnicodeError):
         target = httpx.URL(url)
-        if target.scheme in ("http", "https") and target.host and 0 <= (target.port or 0) < 65536:
+        if target.scheme in ("http", "https") and _has_address(target):
             return target
     raise HttpError("invalid", "the address is not an http:// or https:// URL")
-
-
-def translate(error: Exception, *, by_proxy: bool = False) -> Exception:
-    """Put a failure in our own words: httpx's may quote a header that holds a key."""
-    import socket
-    import ssl
-
-    import httpx
-
-    if isinstance(error, httpx.LocalProtocolError | UnicodeError):
-        return HttpError("invalid", "a header, such as the key, holds a character that HTTP does not allow")
-    if isinstance(error, httpx.ConnectTimeout):
-        return HttpError("connect", "the connection was not accepted in time")
-    if isinstance(error, httpx.ProxyError):
-        # Only the status is quoted: the words beside it are the proxy's own.
-        status = re.match(r"\d{3}\b", str(error))
-        return HttpError(
-            "connect", "the proxy refused to connect" + (f" (HTTP {status[0]})" if status else "")
-        )
-    if isinstance(error, httpx.ConnectError):
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, ssl.SSLError | socket.gaierror):
-            cause = cause.__cause__ or cause.__context__
-        if isinstance(cause, ssl.SSLError):
-            return HttpError("connect", f"TLS failed ({cause.reason})")
-        if by_proxy:
-            return HttpError("connect", "the proxy that the environment names cannot be reached")
-        return HttpError(
-            "connect", "the host's name was not found" if cause else "the connection was refused"
-        )
-    if isinstance(error, httpx.TimeoutException):
-        return HttpError("silent", "the server went silent")
-    if isinstance(error, httpx.TransportError | OSError):
-        return HttpError("broken", "the connection ended before the reply did, or the reply is not HTTP")
-    return error
