@@ -56,10 +56,7 @@ class Log:
 
     def waits(self, start: int, stop: int) -> bool:
         """Say whether a call among these messages waits for an answer, or to be settled."""
-        return any(
-            message.role == "tool" and (message.metadata or {}).get("status") in ("paused", "unknown")
-            for message in self.messages[start:stop]
-        )
+        return any(status_of(message) in ("paused", "unknown") for message in self.messages[start:stop])
 
     def restore_runs(self, runs: Mapping[str, tuple[int, int]]) -> None:
         done = 0
@@ -78,6 +75,11 @@ def starts_turn(message: Message) -> bool:
     """Say whether this is a user's prompt, and not something that was added while an agent worked on one."""
     metadata = message.metadata or {}
     return message.role == "user" and not (metadata.get("retry") or metadata.get("steering"))
+
+
+def status_of(message: Message) -> object:
+    """Give what became of a call, if this message is its result."""
+    return (message.metadata or {}).get("status") if message.role == "tool" else None
 
 
 def digest(messages: Sequence[Message]) -> str:

@@ -17,7 +17,7 @@ from ditto_trio.contracts import JsonValue, Message
 from ditto_trio.runtime import Plan
 
 from ._conversation import Conversation, log_of
-from ._log import Log, digest, starts_turn
+from ._log import Log, digest, starts_turn, status_of
 
 
 class Transcript:
@@ -39,7 +39,10 @@ class Transcript:
 
     def replace(self, place: int, message: Message) -> None:
         """Put a newer result in the place of an older one."""
-        self.messages[place] = self.log.messages[place] = message
+        self.messages[place] = message
+        # A conversation may have been saved with a result that the run had no time to store.
+        if (status_of(self.log.messages[place]), status_of(message)) != ("success", "unknown"):
+            self.log.messages[place] = message
 
 
 @contextmanager

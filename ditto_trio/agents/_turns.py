@@ -213,6 +213,8 @@ class Turns(AgentLoop):
             self._spending.add_price(cost)
 
     async def fault_in(self, reply: SampleOutput, *, accepted: bool) -> str | None:
+        if self._restored and not accepted:
+            self._spending.check(going_on=False)
         if reply.finish_reason == "length":  # only on a resume, which may have a higher limit
             return "Your reply was cut off. Give the whole answer again."
         if not reply.text.strip():

@@ -339,3 +339,26 @@ async def test_an_agent_inside_a_tool_can_pause_the_run_that_called_it(bank, che
         (question,) = await pause_of(agent.run("Go", on=runtime, checkpoint=checkpoint))
         await checkpoint.answer(question.id, True)
         assert contents((await agent.run("Go", on=runtime, checkpoint=checkpoint)).history)[2] == "Refunded"
+
+
+async def test_an_answer_past_the_token_limit_needs_a_higher_limit_and_no_new_call(checkpoint):
+    agent = Agent(script("Done"))
+    for _ in range(2):
+        with pytest.raises(AgentError, match="its 9 tokens"):
+            await agent.run("Go", max_total_tokens=9, checkpoint=checkpoint)
+    assert (await agent.run("Go", checkpoint=checkpoint)).output == "Done"
+
+
+async def test_a_result_that_only_the_saved_conversation_knows_is_not_forgotten(checkpoint):
+    async def book() -> None:
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    agent, history = Agent(script(call("a", "book")), tools=[book]), Conversation()
+    with anyio.CancelScope() as scope:
+        await agent.run("Go", history=history, checkpoint=checkpoint)
+    data = history.to_json()
+    data["messages"][2]["metadata"]["status"] = "success"
+    with pytest.raises(UnknownOutcomeError):
+        await agent.run("Go", history=(history := Conversation.from_json(data)), checkpoint=checkpoint)
+    assert statuses(history) == {"a": "success"}
