@@ -109,10 +109,16 @@ class Run:
 
         # Only a durable plan can start several agents that have to be told apart.
         among_others = isinstance(runner, Plan) and runner.key is not None
-        hint = [began_with(self.history, self._prompt), self.shared.deps] if among_others else None
+        hint = self._hint() if among_others else None
         patient: RunOptions = {} if "wait_for_worker" in self._options else {"wait_while_busy": math.inf}
         options = patient | self._options
         return await runner.plan(converse, self._prompt, hint=hint, **_plan_of(top.name), **options)
+
+    def _hint(self) -> tuple[object, object]:
+        top = self.shared.tree.top
+        instructions = top.instructions if isinstance(top.instructions, str) else None
+        settings = [self.shared.deps, instructions, list(self.shared.tree.kits[top].tools)]
+        return began_with(self.history, self._prompt), settings
 
     def _account_for(self, error: AgentError) -> AgentError:
         error.usage, error.history = self.shared.spending.usage, self.history

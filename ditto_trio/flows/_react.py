@@ -146,11 +146,9 @@ async def run_react_flow(
         output_schema=output_schema,
         metadata=metadata,
     )
+    asked = replace(from_json(SampleInput, given), actions=_describe(tools) or None)
     request = replace(
-        from_json(SampleInput, given),
-        actions=_describe(tools) or None,
-        keep_slips=True if retries else None,
-        timeout=seconds if seconds > config.timeout else None,
+        asked, keep_slips=True if retries else None, timeout=seconds if seconds > config.timeout else None
     )
     check_request(replace(request, messages=news or history.messages[-1:]))
 
@@ -162,7 +160,9 @@ async def run_react_flow(
         with write_to(history, plan, prompt) as transcript:
             await loop.run(plan, transcript)
 
-    hint = began_with(history, news) if isinstance(runner, Plan) and runner.key else None
+    # Tells this flow from others with its prompt, and is what the first release knew a flow by.
+    durable = options.get("checkpoint") or (isinstance(runner, Plan) and runner.key)
+    hint = (began_with(history, news), (asked, news)) if durable else None
     try:
         # Around the plan, so that a durable run that is out of time can resume.
         with anyio.move_on_after(seconds):

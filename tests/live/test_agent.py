@@ -26,7 +26,7 @@ async def test_an_agent_calls_its_tool_and_gives_a_typed_answer(live_config):
         return f"{city} has 17 degrees and sun"
 
     async def one_thing_at_a_time(request, ctx):
-        # llama.cpp holds a reply to the tools or to a schema, but not to both at once.
+        # Given a schema beside its tools, this small model on llama.cpp makes an answer up and calls none.
         return replace(request, actions=None) if cities else replace(request, output_schema=None)
 
     agent = Agent(tools=[weather], output_type=Forecast, generation=BRIEF, before_model=[one_thing_at_a_time])
