@@ -58,16 +58,16 @@ def create_app(path: str) -> FastAPI:
     model = None if load_config().providers else ScriptedProvider(script, repeat=True)
     agent = Agent(model, name="support", instructions="Help with orders.", tools=[refund], deps_type=str)
     store = SqliteCheckpointStore(path)
+    chat = create_chat_app(agent, store=store, authenticate=authenticate, may_approve=may_approve)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with store, agent:
             yield
+            await chat.wait_for_turns()
 
     app = FastAPI(lifespan=lifespan)
-    app.mount(
-        "/chat", create_chat_app(agent, store=store, authenticate=authenticate, may_approve=may_approve)
-    )
+    app.mount("/chat", chat)
 
     @app.get("/")
     async def log_in(request: Request) -> Response:

@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ditto_trio._support.rules import SECONDS, TEXTS
+from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.agents import Agent
 from ditto_trio.checkpoints import CheckpointError, SqlCheckpointStore
 from ditto_trio.contracts import ConfigError, RunStoppedError, ToolCall
@@ -51,6 +52,19 @@ Authenticate: TypeAlias = Callable[[Mapping[str, str]], "Caller | Awaitable[Call
 MayApprove: TypeAlias = Callable[[Caller, ToolCall], bool | Awaitable[bool]]
 
 
+class ChatApp(Protocol):
+    """An ASGI application."""
+
+    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+        """Answer one request."""
+
+    async def wait_for_turns(self) -> None:
+        """Return once no turn is running.
+
+        Call it before closing the store: at shutdown, uvicorn cancels requests but does not wait for them.
+        """
+
+
 def create_chat_app(
     agent: Agent[Any, Any],
     *,
@@ -63,7 +77,7 @@ def create_chat_app(
     allowed_hosts: Collection[str] = (),
     allowed_origins: Collection[str] = (),
     lease: float = LEASE,
-) -> Callable[[Event, Receive, Send], Awaitable[None]]:
+) -> ChatApp:
     """Give an ASGI app that serves `agent`. It owns nothing: keep `store` open while it serves.
 
     `authenticate(headers)` gives a `Caller`, or `None` to refuse. With it, a call is approved only if
@@ -110,17 +124,24 @@ class _ChatApp:
     hosts: set[str]
     origins: set[str]
     turns: Counter[str] = field(default_factory=Counter)  # at this moment, by owner
+    turn_ended: Wakeup = field(default_factory=Wakeup)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            for step in ("startup", "shutdown"):
-                await receive()
-                await send({"type": f"lifespan.{step}.complete"})
+            await receive()
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            await self.wait_for_turns()
+            await send({"type": "lifespan.shutdown.complete"})
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
             with suppress(ClientGone):
                 await self._answer(Exchange(scope, receive, send))
+
+    async def wait_for_turns(self) -> None:
+        while self.turns:
+            await self.turn_ended.wait()
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
@@ -198,6 +219,7 @@ class _ChatApp:
             yield
         finally:
             self.turns -= Counter([owner])
+            self.turn_ended.notify()
 
     async def _take_turn(self, exchange: Exchange, protocol: str, caller: Caller | None) -> None:
         async def may_approve(call: ToolCall) -> bool:

@@ -53,3 +53,14 @@ async def test_a_replica_that_is_frozen_and_then_killed_loses_and_overwrites_not
             assert (await other.say("history")).text == "user assistant user assistant success unknown user"
             assert (await other.say(decides(approval, True), chat="paused")).status == "finished"
     assert effects(tmp_path) == ["waiting", "refunded by the owner"]
+
+
+async def test_sigterm_under_uvicorn_ends_the_tool_and_frees_the_chat_at_once(replica, tmp_path):
+    with shop_server("fastapi", tmp_path) as server:
+        async with Client(server.url) as client, client.turn("call wait"):
+            await eventually(lambda: effects(tmp_path))
+            server.terminate()
+            server.wait()
+    async with replica() as client:
+        shown = await client.shown()
+    assert (shown["status"], calls_in(shown)) == ("interrupted", [("wait", "cancelled")])

@@ -133,6 +133,7 @@ async def serve(kind, place, folder):
         async with store, agent:
             print(url, flush=True)
             yield
+            await app.wait_for_turns()
 
     if kind == "hypercorn":
         import hypercorn.trio
@@ -149,7 +150,7 @@ async def serve(kind, place, folder):
 
     site, url = FastAPI(lifespan=lifespan), f"{url}/help/chat"
     site.mount("/help/chat", app)
-    await uvicorn.Server(uvicorn.Config(site, log_level="warning", timeout_graceful_shutdown=1)).serve(
+    await uvicorn.Server(uvicorn.Config(site, log_level="warning", timeout_graceful_shutdown=0)).serve(
         [listener]
     )
 
