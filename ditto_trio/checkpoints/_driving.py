@@ -45,7 +45,7 @@ async def drive(driver: Driver, store: CheckpointStore, run_id: str, terms: Term
         if vanished:
             raise CheckpointError(f"There is no run {run_id!r}.", code="RUN_NOT_FOUND")
         entries = Entries(run_id, texts)
-        header = _match(run_id, entries.header, wanted, driver.strict)
+        header = _match(run_id, entries, wanted, driver)
         group = anyio.create_task_group()
         run = OpenRun(store, run_id, driver, header, entries, writer, group)
     except BaseException:
@@ -91,8 +91,8 @@ def _header(driver: Driver, version: str | None) -> Entry:
     return {"call": f"the {kind} {name!r}", "version": version, "shape": shape, "input": input}
 
 
-def _match(run_id: str, stored: Entry | None, wanted: Entry, strict: bool) -> Entry:
-    if stored is None:
+def _match(run_id: str, entries: Entries, wanted: Entry, driver: Driver) -> Entry:
+    if (stored := entries.header) is None:
         return wanted | {"format": FORMAT, "seed": uuid.uuid4().hex, "finished": False}
     if (
         stored["format"] == 1 and not strict

@@ -2,18 +2,22 @@
 
 That format stored graphs only. So in such a run a nested plan has no entry, and is known by the order in
 which its look-alikes start. It also knew a ReAct flow by its whole request, and the flow's graphs by its
-whole history, neither of which a later release can reproduce. These are found by their order instead.
+whole history, neither of which a later release can reproduce. So a flow is found by either of the two, which its `hint` holds, and its graphs by
+their order.
 """
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from ditto_trio.contracts import ContractError
 from ditto_trio.runtime import Graph
 
+from ._entries import Entries, Entry
 from ._open_run import OpenRun
+from ._task_groups import given_to_roots
 from ._track import Request, Slot, Track
-from ._values import fingerprint, given_to, shape_of
+from ._values import clues_of, fingerprint, shape_of
 from ._waiting import Activity
 
 T = TypeVar("T")
@@ -42,7 +46,9 @@ class Format1:
             description = fingerprint([track.key, request.description])
             is_old = "track" not in self._run.entries.calls.get(f"{description}.1", {"track": None})
             if is_old:
-                track.replay.groups.refuse_twins((track.family, *request.description), graph, input)
+                # What steps were given was not stored, so look-alikes must all be interchangeable.
+                likeness = track.family, *request.description
+                track.replay.groups.look_alikes.claim(likeness, given_to_roots(graph, input), graph.id)
 
     async def plan(
         self,
@@ -70,18 +76,36 @@ class Format1:
             track.adopt(slot.setbacks)
             slot.activity.close()
 
-    async def _old_flow(self, track: Track, history: object) -> str | None:
-        flows = self._flows
-        if track.is_unnamed() and flows:
-            first = [shape_of(_FIRST_GRAPH), given_to(history)]
-            found = [key for key in flows if f"{fingerprint([key, first])}.1" in self._run.entries.calls]
-            if not found:
-                # It is a new flow if others come for the stored ones, and otherwise its history has changed.
-                with track.stoppable():
-                    key = await track.replay.groups.resolve_doubt(flows, _FLOW, lambda: True)
-                found = [key] if key else []
-        else:
-            found = flows[:1]
-        if found:
-            flows.remove(found[0])
-        return found[0] if found else None
+    async def _old_flow(self, track: Track, hint: object) -> str | None:
+        flows, (history, *rest) = self._flows, clues_of(hint)
+        request = fingerprint([track.key, [_FLOW, _old_fingerprint(rest[0] if rest else None)]])
+        near = [key for key in flows if _began_with(key, history, self._run.entries)]
+        key = next((key for key in flows if key.startswith(request)), None)
+        if key is None and flows and not track.is_unnamed():
+            if flows[0] not in near:
+                raise self._run.changed("a flow of its plan was begun with another prompt")
+            key = flows[0]
+        elif key is None and flows:
+            with track.stoppable():
+                key = await track.replay.groups.look_alikes.resolve_doubt(flows, _FLOW, lambda: True, near)
+        if key is not None:
+            flows.remove(key)
+        return key
+
+
+def is_same_flow(header: Entry, hint: object, entries: Entries) -> bool:
+    """Say whether a flow that is a whole run has its old request, or else its old history and prompt."""
+    history, *rest = clues_of(hint)
+    same_request = bool(rest) and _old_fingerprint(rest[0]) == header["input"]
+    return same_request or not entries.calls or _began_with(header["seed"], history, entries)
+
+
+def _began_with(flow: str, history: object, entries: Entries) -> bool:
+    return f"{fingerprint([flow, [shape_of(_FIRST_GRAPH), _old_fingerprint(history)]])}.1" in entries.calls
+
+
+def _old_fingerprint(value: object) -> str:
+    try:
+        return fingerprint(value, opaque=True)
+    except ContractError:
+        return ""

@@ -1,5 +1,6 @@
 """What reaches an open run from outside: answers and messages. Anyone may store them at any time."""
 
+import heapq
 import json
 import logging
 import math
@@ -53,7 +54,7 @@ class Inbox:
             used.update(call.get("refused", ()))
             if "message" in call and not any(is_loser(*fork) for fork in entries.forks_around(call)):
                 used.add(call["message"])
-        self._unused: dict[str, set[str]] = defaultdict(set)  # by topic
+        self._unused: dict[str, list[str]] = defaultdict(list)  # a heap for each topic
         self.give_back([id for id in entries.messages if id not in used])
 
     async def refresh(self) -> bool:
@@ -103,12 +104,13 @@ class Inbox:
     # Messages
 
     def next_message(self, topic: str, deadline: float) -> str | None:
-        id = min(self._unused[topic], default=None)
+        id = next(iter(self._unused[topic]), None)
         return id if id is not None and self._entries.messages[id]["at"] <= deadline else None
 
     def use(self, id: str) -> None:
-        self._unused[self._entries.messages[id]["topic"]].discard(id)
+        """Take the message that `next_message` has just given."""
+        heapq.heappop(self._unused[self._entries.messages[id]["topic"]])
 
     def give_back(self, ids: list[str]) -> None:
         for id in ids:
-            self._unused[self._entries.messages[id]["topic"]].add(id)
+            heapq.heappush(self._unused[self._entries.messages[id]["topic"]], id)

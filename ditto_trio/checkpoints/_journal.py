@@ -23,7 +23,7 @@ from ._overdue import postponed
 from ._stored_fork import StoredFork
 from ._stored_graph import StoredGraph
 from ._track import Request, Slot, Track
-from ._values import fingerprint, given_to, recognise, shape_of
+from ._values import clues_of, fingerprint, given_to, recognise, shape_of
 from ._waiting import Waiter
 
 T = TypeVar("T")
@@ -90,8 +90,8 @@ class PlanJournal:
         given = self._recognise(f"The input of graph {graph.id!r}", input, opaque=False)
         request = Request(name=graph.id, description=[shape_of(graph), given], cleanup=cleanup)
         if track.strict and (plan := track.plan) is not None:
-            groups = track.replay.groups
-            request.match = lambda keys: groups.match_graph(keys, graph, input, plan.node_type)
+            look_alikes = track.replay.groups.look_alikes
+            request.match = lambda keys: look_alikes.match_graph(keys, graph, input, plan.node_type)
         if self._format_1 is not None:
             self._format_1.adapt(track, request, graph, input)
 
@@ -176,16 +176,19 @@ class PlanJournal:
             finally:
                 fork.close()
 
-        described = [given_to(item) for item in given] if isinstance(given, list) else given
+        described = (
+            [given_to(item, look_inside=False) for item in given] if isinstance(given, list) else given
+        )
         request = Request(kind=method, name=self._name(), description=[method, described], fields=fields)
         return await self._track.call(self._hinted(request, seconds), act)
 
     def _hinted(self, request: Request, hint: object) -> Request:
         """Let `hint` tell the call from look-alikes, where a task of the plan's own makes it."""
         if self._track.is_unnamed():
-            calls, wanted = self._run.entries.calls, given_to(hint)
-            request.fields["hint"] = wanted
-            request.match = lambda keys: next((key for key in keys if calls[key].get("hint") == wanted), None)
+            look_alikes = self._track.replay.groups.look_alikes
+            clues = [given_to(clue) for clue in clues_of(hint)]
+            request.fields["hint"], request.first_clue = clues, clues[0]
+            request.match = lambda keys: look_alikes.match_hint(keys, clues, request.name)
         return request
 
     def _name(self) -> str:

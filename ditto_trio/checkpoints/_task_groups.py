@@ -18,14 +18,14 @@ Invariants:
 import math
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import anyio
 import anyio.lowlevel
 
-from ditto_trio.contracts import NodeType, from_json
+from ditto_trio.contracts import ContractError, NodeType, from_json
 from ditto_trio.runtime import Graph, StepSpec
 from ditto_trio.runtime._durable import step_key
 
@@ -34,9 +34,12 @@ from ._entries import Entry
 from ._open_run import ADVICE, OpenRun, Setback
 from ._values import given_to
 
+Declared: TypeAlias = Callable[[str], NodeType[Any, Any]]
+
 PATIENCE = 5.0
-_POLL = 0.05
+_FIRST_POLL, _LAST_POLL = 0.05, 0.8
 _TURNS_TO_SETTLE = 30  # for an outcome to get out of nested task groups before the next one is given
+_LATE_PATIENCE = 1.0
 _UNCAUGHT_KEPT = 64
 
 _ADVICE = (
@@ -67,6 +70,9 @@ class TaskGroups:
         ended = sorted((call["ended"], key) for key, call in certain.items() if "outcome" in call)
         self._turns = OrderedDict((key, anyio.Event()) for _, key in ended)
         self._starts = deque(sorted((call["began"], key) for key, call in certain.items()))
+        self._first_end = ended[0][0] if ended else math.inf
+        unfinished = (call for call in certain.values() if "outcome" not in call and "kind" not in call)
+        self._first_open = min((call["began"] for call in unfinished), default=math.inf)
         self._arrived: set[str] = set()
         self._all_served = anyio.Event()
         self._serving = anyio.Lock(fast_acquire=True)
@@ -77,9 +83,7 @@ class TaskGroups:
         self._longest_lead = max((float(call["lead"]) for call in calls.values()), default=0)
         self._uncaught: deque[tuple[Setback, anyio.TaskInfo]] = deque(maxlen=_UNCAUGHT_KEPT)
         self._passed_by: list[Setback] = []
-        self._doubters: Counter[Hashable] = Counter()
-        self._by_root: dict[Hashable, dict[tuple[str, str] | None, dict[str, None]]] = {}
-        self._first_arrivals: dict[Hashable, tuple[anyio.TaskInfo, Hashable]] = {}
+        self.look_alikes = LookAlikes(run, self)
         self._advance()
 
     def lead(self) -> float:
@@ -96,21 +100,27 @@ class TaskGroups:
     # Waiting
 
     async def wait(
-        self, done: Callable[[], object], event: anyio.Event | None = None, *, shield: bool = False
+        self,
+        done: Callable[[], object],
+        event: anyio.Event | None = None,
+        *,
+        shield: bool = False,
+        patience: float = math.inf,
     ) -> bool:
         """Wait until `done()`, or until the run stops. Give false if the patience runs out first."""
-        run, progress, still = self._run, self._progress, 0.0
+        run, progress, still, poll = self._run, self._progress, 0.0, _FIRST_POLL
         while not done():
             if run.driver.stopping() and shield:
                 break
             run.check()
-            if still > self.patience:
+            if still > min(patience, self.patience):
                 return False
-            with anyio.move_on_after(_POLL, shield=shield):
+            with anyio.move_on_after(poll, shield=shield):
                 await (anyio.sleep_forever() if event is None else event.wait())
             # Polls are counted, not time, so that a process that has stalled does not lose its patience.
             moving = progress != self._progress or run.waiting.executing
-            progress, still = self._progress, 0.0 if moving else still + _POLL
+            progress, still = self._progress, 0.0 if moving else still + poll
+            poll = poll if event is None else min(poll * 2, _LAST_POLL)
         return True
 
     async def catch_up(self, moment: float) -> None:
@@ -154,8 +164,9 @@ class TaskGroups:
         if (turn := self._turns.get(key)) is not None:
             if not await self.wait(turn.is_set, turn, shield=True):
                 raise self.refuse(f"its plan has come to {call['graph']!r}, and not to what ended before it")
-            if call.get("late"):
-                await self.wait(_is_cancelled, shield=True)
+            # It came after a cancellation. If a call from before is being tried again, that may not recur.
+            if call.get("late") and self._first_end < call["ended"] < self._first_open:
+                await self.wait(_is_cancelled, shield=True, patience=_LATE_PATIENCE)
             await self._keep_distance(call)
             self._latest_end = call["ended"]
         elif call["outcome"] == "cancelled":  # it may have been slow to stop, and been overtaken meanwhile
@@ -229,83 +240,144 @@ class TaskGroups:
                     self._run.put_call(later.key, later.begun)
                 return
 
-    # Look-alikes
+
+class LookAlikes:
+    """Picks the stored call that a task of the plan's own means, among those with its description."""
+
+    def __init__(self, run: OpenRun, groups: TaskGroups) -> None:
+        self._run = run
+        self._groups = groups
+        self._doubters: Counter[Hashable] = Counter()
+        self._by_root: dict[int, dict[tuple[str, str | None] | None, list[str]]] = {}
+        self._claims: dict[Hashable, tuple[anyio.TaskInfo, Hashable]] = {}
+        self._marks: dict[int, int] = {}
+
+    def mark_task(self, call: Entry) -> int:
+        """Give a number for the current task: the one that it had before, once it has come to a stored call."""
+        return self._marks.setdefault(anyio.get_current_task().id, call.get("task", call["began"]))
 
     def match_graph(
-        self,
-        keys: "OrderedDict[str, None]",
-        graph: Graph[Any],
-        input: Any,
-        declared: Callable[[str], NodeType[Any, Any]],
+        self, keys: Collection[str], graph: Graph[Any], input: Any, declared: Declared
     ) -> str | None:
         """Give the stored look-alike with the most steps, all of which were given what these would be."""
+        steps = self._run.entries.steps
         roots = {spec.id: _bound(spec, input, {}) for spec in graph.steps if not spec.needs}
         if (index := self._by_root.get(id(keys))) is None:
-            index = self._by_root[id(keys)] = defaultdict(dict)
-            for key in keys:
-                steps = ((name, self._run.entries.steps.get(step_key(key, name), {})) for name in roots)
-                index[next(((name, step["given"]) for name, step in steps if "given" in step), None)][key] = (
-                    None
+            index = self._by_root[id(keys)] = defaultdict(list)
+            for key in reversed(list(keys)):
+                stored = ((name, steps.get(step_key(key, name), {})) for name in roots)
+                index[next(((name, each["given"]) for name, each in stored if "given" in each), None)].append(
+                    key
                 )
-        best, most = None, -1
+        has_closures = any(spec.handler for spec in graph.steps)
+        best: list[str] = []
+        most: list[str] = []
         for root in (*roots.items(), None):
-            candidates = index.get(root, {})  # type: ignore[arg-type]
-            for key in candidates:
-                if key in keys and (count := self._count_matches(key, graph, input, declared)) > most:
-                    best, most, found_in = key, count, candidates
-                    if count == len(graph.steps) or root is None:
+            candidates = index.get(root, [])
+            while candidates and candidates[-1] not in keys:
+                candidates.pop()
+            for key in reversed(candidates) if root or not best else ():
+                if key in keys and (given := self._compare(key, graph, input, declared)) is not None:
+                    if not best or len(given) > len(most):
+                        best, most = [], given
+                    best += [key] if given == most else []
+                    if root is None or (
+                        len(given) == len(graph.steps) and not (has_closures or _is_partial(given))
+                    ):
                         break
-        if best is not None:
-            del found_in[best]
-        return best
+        if most and (has_closures or _is_partial(most)):
+            return self._only(best, (id(keys), *most), graph.id)
+        return best[0] if best else None
 
-    def _count_matches(
-        self, key: str, graph: Graph[Any], input: Any, declared: Callable[[str], NodeType[Any, Any]]
-    ) -> int:
+    def _compare(self, key: str, graph: Graph[Any], input: Any, declared: Declared) -> list[str] | None:
+        """Give the fingerprints of what a stored graph's steps were given, if these would get the same."""
         outputs: dict[str, Any] = {}
-        count = 0
+        given = []
         for spec in graph.steps:
             step = self._run.entries.steps.get(step_key(key, spec.id), {})
             if "given" in step:
                 if _bound(spec, input, {name: outputs.get(name) for name in spec.needs}) != step["given"]:
-                    return -1
-                count += 1
+                    return None
+                given.append(step["given"])
             if "output" in step:
                 type = declared(spec.node.name).output if spec.node.output is Any else spec.node.output
                 try:
                     outputs[spec.id] = from_json(type, step["output"])
-                except Exception:  # restoring it will say what is wrong
+                except ContractError:  # restoring it will say what is wrong
                     break
-        return count
+        return given
+
+    def match_hint(self, keys: Collection[str], clues: list[str], name: str) -> str | None:
+        found = (key for key in keys if self._run.entries.calls[key].get("hint") == clues)
+        return self._only(list(found), (id(keys), *clues), name) if _is_partial(clues) else next(found, None)
+
+    def _only(self, found: list[str], likeness: Hashable, name: str) -> str | None:
+        """Pick among calls that match as far as they are data, which is safe only if one task made them."""
+        calls, mine = self._run.entries.calls, self._marks.get(anyio.get_current_task().id)
+        if own := [key for key in found if calls[key].get("task") == mine]:
+            return own[0]
+        if len({calls[key].get("task") for key in found}) > 1:
+            raise self._cannot_tell(name)
+        if found:
+            self.claim(likeness, anyio.get_current_task().id, name)
+        return found[0] if found else None
+
+    def claim(self, likeness: Hashable, difference: Hashable, name: str) -> None:
+        """Refuse a call if another task, which is still running, has made one like it with a `difference`."""
+        me = anyio.get_current_task()
+        other, theirs = self._claims.get(likeness, (me, difference))
+        if other.id == me.id or not _is_alive(other):
+            self._claims[likeness] = me, difference
+        elif theirs != difference:
+            raise self._cannot_tell(name)
+
+    def check_new(self, keys: Collection[str], name: str) -> None:
+        """A call has no stored look-alike left. Another task may have taken its own for want of data."""
+        me = anyio.get_current_task().id
+        for likeness, (other, _) in self._claims.items():
+            if (
+                isinstance(likeness, tuple)
+                and likeness[0] == id(keys)
+                and other.id != me
+                and _is_alive(other)
+            ):
+                raise self._cannot_tell(name)
 
     async def resolve_doubt(
-        self, keys: Collection[str], name: str, is_alone: Callable[[], bool]
+        self, keys: Collection[str], name: str, is_alone: Callable[[], bool], near: Collection[str] = ()
     ) -> str | None:
         """A call matches none of its stored look-alikes. It is new if others come for those.
 
         If nobody does, and nothing else could be meant, it is the stored one with a changed `bind` or `hint`.
+        `near` are those that match in part, and narrow down what could be meant.
         """
-        calls = self._run.entries.calls
-        self._doubters[id(keys)] += 1
-        try:
-            if await self.wait(lambda: all(calls.get(key, {}).get("outcome") == "cancelled" for key in keys)):
-                return None
-            if len(keys) == self._doubters[id(keys)] == 1 and is_alone():
-                return next(iter(keys))
-        finally:
-            self._doubters[id(keys)] -= 1
-        raise self.refuse(f"it cannot tell which of its stored look-alikes {name!r} is")
+        calls, group = self._run.entries.calls, (id(keys), *near)
 
-    def refuse_twins(self, family: Hashable, graph: Graph[Any], input: Any) -> None:
-        """Format 1 did not store what steps were given, so its look-alikes must all be interchangeable."""
-        me, given = anyio.get_current_task(), tuple(_bound(s, input, {}) for s in graph.steps if not s.needs)
-        other, theirs = self._first_arrivals.get(family, (me, given))
-        if other.id == me.id or not _is_alive(other):
-            self._first_arrivals[family] = me, given
-        elif theirs != given:
-            raise self.refuse(
-                f"two tasks run {graph.id!r} with one input, and it did not store which was which"
-            )
+        def unclaimed() -> Iterator[str]:
+            return (key for key in keys if calls.get(key, {}).get("outcome") != "cancelled")
+
+        self._doubters[group] += 1
+        try:
+            if await self._groups.wait(lambda: next(unclaimed(), None) is None):
+                return None
+            meant = [key for key in unclaimed() if key in near or not near]
+            if len(meant) == self._doubters[group] == 1 and is_alone():
+                return meant[0]
+        finally:
+            self._doubters[group] -= 1
+        raise self._cannot_tell(name)
+
+    def _cannot_tell(self, name: str) -> CheckpointError:
+        return self._groups.refuse(f"it cannot tell which of its stored look-alikes {name!r} is")
+
+
+def given_to_roots(graph: Graph[Any], input: Any) -> Hashable:
+    given = tuple(_bound(spec, input, {}) or "" for spec in graph.steps if not spec.needs)
+    return anyio.get_current_task().id if _is_partial(given) else given
+
+
+def _is_partial(fingerprints: Iterable[str]) -> bool:
+    return any(each.startswith("?") for each in fingerprints)
 
 
 def _bound(spec: StepSpec, input: Any, outputs: dict[str, Any]) -> str | None:

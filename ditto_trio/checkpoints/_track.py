@@ -56,6 +56,7 @@ class Request:
     cleanup: bool = False
     key: str | None = None  # of the stored call, if its description would not lead there
     match: Callable[[Keys], str | None] | None = None  # picks among look-alikes
+    first_clue: str | None = None  # of its hint
 
 
 @dataclass(slots=True)
@@ -211,6 +212,8 @@ class Track:
         if (key := await self._find(request, description, slot, own)) is not None:
             slot.key, slot.entry = key, run.entries.calls[key]
             self._visit(key, request)
+            if slot.unnamed:
+                groups.look_alikes.mark_task(slot.entry)
         elif self._in_sequence and own:
             await anyio.lowlevel.checkpoint_if_cancelled()
             raise self._out_of_order(request)
@@ -233,13 +236,18 @@ class Track:
         return slot
 
     async def _find(self, request: Request, description: str, slot: Slot, own: bool) -> str | None:
-        if request.key or not (keys := self.replay.unvisited.get((description, own))):
+        keys, look_alikes = self.replay.unvisited.get((description, own)), self.replay.groups.look_alikes
+        if request.key or not keys:
+            if keys is not None and not request.key:
+                look_alikes.check_new(keys, request.name)
             return request.key
         if not slot.unnamed or request.match is None:
             key: str | None = next(iter(keys))
         elif (key := request.match(keys)) is None:
+            calls = self.run.entries.calls
+            near = [key for key in keys if calls[key].get("hint", [""])[0] == request.first_clue]
             with self.stoppable():
-                key = await self.replay.groups.resolve_doubt(keys, request.name, self._is_alone)
+                key = await look_alikes.resolve_doubt(keys, request.name, self._is_alone, near)
         if key is not None:
             del keys[key]
         return key
@@ -331,6 +339,8 @@ class Track:
             **({"optional": True} if self.optional else {}),
             **request.fields,
         }
+        if slot.unnamed:
+            slot.entry["task"] = self.replay.groups.look_alikes.mark_task(slot.entry)
         run.put_call(slot.key, slot.entry)
 
     def go_on(self, *, cleanup: bool) -> None:

@@ -70,12 +70,39 @@ def _survives(value: Any, restored: Any) -> bool:
     )
 
 
-def given_to(value: object) -> str:
-    """Give a fingerprint of as much of a value as is data."""
+def given_to(value: object, *, look_inside: bool = True) -> str:
+    """Give a fingerprint of as much of a value as is data. It starts with "?" if anything was left out.
+
+    An ordinary object counts by its attributes, if those are all data and `look_inside` is true.
+    """
+    left_out = []
+
+    def whole(value: Any) -> object:
+        if isinstance(value, dict) and any(type(key) is not str for key in value):
+            return sorted([given_to(key), describe(item)] for key, item in value.items())
+        if type(value) is dict:
+            return {key: describe(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [describe(item) for item in value]
+        if dataclasses.is_dataclass(type(value)):
+            return [describe(getattr(value, field.name)) for field in dataclasses.fields(value)]
+        if look_inside and not callable(value) and getattr(value, "__dict__", None):
+            with suppress(ContractError):
+                return [type(value).__qualname__, fingerprint(vars(value))]
+        left_out.append(value)
+        return None
+
+    def describe(value: object) -> str:
+        try:
+            return fingerprint(value)
+        except ContractError:
+            return fingerprint(whole(value))
+
     try:
-        return fingerprint(value, opaque=True)
-    except ContractError:
-        return "opaque"
+        digest = describe(value)
+    except RecursionError:
+        return "?"
+    return f"?{digest}" if left_out else digest
 
 
 def shape_of(graph: Graph[Any]) -> str:
@@ -128,3 +155,8 @@ def fingerprint(value: object, *, opaque: bool = False) -> str:
     except (TypeError, ValueError, RecursionError):
         raise ContractError("It contains itself, or has a mapping whose keys are not strings.") from None
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def clues_of(hint: object) -> tuple[object, ...]:
+    """Give the parts of a plan's `hint=`, of which the first counts most."""
+    return hint if isinstance(hint, tuple) and hint else (hint,)

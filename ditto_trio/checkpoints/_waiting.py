@@ -100,6 +100,7 @@ class Waiting:
         self._waiters: dict[Waiter, None] = {}
         self._at_pause: list[Waiter] = []
         self._wake_at = math.inf
+        self._looking, self._looked_at = anyio.Lock(), 0.0
         self._attention = Wakeup()
         self._watcher: anyio.CancelScope | None = None
         self.root.on_idle = self._attention.notify
@@ -121,7 +122,7 @@ class Waiting:
             timed_out = not waiter.woken.is_set()
             waiter.wake()
         if timed_out and (waiter.reasons or waiter.topic):
-            await self._look()  # an answer that the store took in time must count
+            await self._look(since=waiter.deadline)  # an answer that the store took in time must count
 
     def insist(self, waiter: Waiter) -> None:
         """Pause the run for a call that cannot wait, as soon as the others have ended or wait too."""
@@ -137,9 +138,14 @@ class Waiting:
         if self._watcher is not None:
             self._watcher.cancel()
 
-    async def _look(self) -> None:
-        if await self._inbox.refresh():
-            self.wake()
+    async def _look(self, since: float = math.inf) -> None:
+        """Read the store, unless somebody has begun to do so `since` that time."""
+        async with self._looking:
+            if self._looked_at < since:
+                began = time.time()
+                if await self._inbox.refresh():
+                    self.wake()
+                self._looked_at = began
 
     async def _watch(self, scope: anyio.CancelScope) -> None:
         with scope:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar, TypeVarTuple, Unpack, overload
 
 import anyio
 
-from ditto_trio._support.nodes import InputT, OutputT
+from ditto_trio._support.nodes import InputT, OutputT, result_in
 from ditto_trio._support.rules import DELAY, LIMIT, TEXT, whole
 from ditto_trio.contracts import GraphError, JsonValue, NodeType, StepTimeoutError, to_json
 
@@ -173,7 +173,10 @@ class Plan:
         return await self._fork("map", branches, listed, limit=limit)
 
     async def race(self, *branches: _Branch[T]) -> T:
-        """Give the first success, once the others are cancelled. If all fail, raise the first error."""
+        """Give the first success, once the others are cancelled. If all fail, raise the first error.
+
+        A failed `NodeResult` is no success, and counts as the error that its `unwrap` raises.
+        """
         if not branches:
             raise GraphError("race needs at least one branch.")
         winners: list[T] = await self._fork("race", branches, len(branches), winners=1)
@@ -208,7 +211,8 @@ class Plan:
 
         def run_branch(index: int, journal: Journal | None) -> Awaitable[Any]:
             state = self._state.branch(journal)
-            return state.run(branches[index], Plan(state))
+            branch = branches[index]
+            return state.run(_raising(branch) if method in ("race", "first") else branch, Plan(state))
 
         def too_late() -> StepTimeoutError:
             return StepTimeoutError(f"A branch of {self._call.name!r} was cancelled after {seconds:g} s.")
@@ -307,6 +311,18 @@ class Plan:
     def recall(self, name: str, default: Any = None) -> Any:
         """Give the latest note of this name that this plan has stored, in this call or an earlier one."""
         return default if self._journal is None else self._journal.recall(name, default)
+
+
+def _raising(branch: _Branch[T]) -> _Branch[T]:
+    """Keep a branch from winning with a failed result."""
+
+    async def checked(plan: Plan) -> T:
+        output = await branch(plan)
+        if (result := result_in(output)) is not None:
+            result.unwrap()
+        return output
+
+    return checked
 
 
 def asking(question: JsonValue, type: Any, timeout: float | None) -> Asking:

@@ -221,7 +221,8 @@ class Runtime:
 
         Records and checkpoints know the plan by `name`, by default that of its function. A resume of a plan
         that is not `strict` may leave out stored calls and make new ones. `hint` is data that tells a nested
-        plan from others of its name and arguments, where a task group starts them.
+        plan from others of its name and arguments, where a task group starts them. Of a tuple, the first
+        item is enough if no other plan shares it.
         """
         terms = PlanTerms(max_graphs, concurrency, workers, name, strict, hint)
         return await run_plan(await self._admit(), None, fn, args, terms, options)

@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 import pytest
 
-from ditto_trio import ContractError, Graph, RunRecord, StepTimeoutError
+from ditto_trio import ContractError, Graph, RunRecord, StepTimeoutError, define_worker
 from ditto_trio.checkpoints import (
     Checkpoint,
     CheckpointError,
@@ -559,3 +559,51 @@ async def test_a_tasks_error_that_the_plan_made_up_for_is_not_tried_again(job):
         with suppress(ExceptionGroup):
             await job.call("plan", order)
     assert job.ran == {"ship": 1, "refund": 1}
+
+
+class Payee:
+    def __init__(self, name):
+        self.name = name
+
+
+@pytest.mark.parametrize("wrap", [Payee, lambda name: {date(2030, 1, 1): name}, lambda name: lambda: name])
+async def test_look_alikes_that_differ_in_what_is_not_json_are_matched_or_refused(job, store, wrap):
+    orders, paid = [["bob", "alice"], ["alice", "bob"]], []
+
+    async def pay(payee, ctx):
+        name = payee() if callable(payee) else getattr(payee, "name", None) or payee[date(2030, 1, 1)]
+        if name == "bob" and orders:
+            await job.until(lambda state: "succeeded" in [step.status for step in state.steps])
+            await anyio.wait_all_tasks_blocked()
+            raise OSError
+        paid.append(name)
+
+    async def one(plan, name, turn):
+        await anyio.sleep(turn / 100)
+        await plan.run(Graph().node("pay", "BANK.PAY", [], lambda *_: wrap(name)), 100)
+
+    async def payroll(plan):
+        await in_tasks(*(partial(one, plan, name, turn) for turn, name in enumerate(orders.pop())))
+
+    job.worker = define_worker("BANK", nodes={"BANK.PAY": pay})
+    with pytest.RaisesGroup(OSError):
+        await job.call("plan", payroll)
+    if callable(wrap("")):
+        await refused("RUN_CHANGED", job.call("plan", payroll))
+        assert paid == ["alice"]
+    else:
+        await job.call("plan", payroll)
+        assert paid == ["alice", "bob"]
+
+
+async def test_in_a_step_a_question_pauses_the_whole_race(job):
+    async def races(ctx):
+        won = await ctx.plan(
+            lambda plan: plan.race(lambda plan: plan.ask("May I?"), lambda plan: plan.sleep(0.01))
+        )
+        job.ran["effect"] += 1
+        return won
+
+    job.script("a", races, races)
+    await job.checkpoint.answer((await paused(job, does("a"))).questions[0].id, True)
+    assert (await job.call("plan", does("a")), job.ran["effect"]) == (True, 1)

@@ -13,6 +13,7 @@ from ditto_trio import (
     DittoError,
     GraphError,
     LoopLimitError,
+    NodeResult,
     RunRecord,
     RunStoppedError,
     StepTimeoutError,
@@ -88,6 +89,19 @@ async def test_a_race_skips_failures_and_has_ended_its_losers_when_it_returns():
     assert await run(race, record=record) == ("won", "cancelled")
     found = sorted(step.status for graph in record.graphs for step in graph.steps.values())
     assert found == ["cancelled", "failed", "succeeded"]
+
+
+async def test_a_failed_result_wins_no_race():
+    failed, good = NodeResult(node=DO, status="failed"), Gate()
+
+    async def fails(plan):
+        await good.started.wait()
+        good.open()
+        return failed
+
+    assert await run(lambda plan: plan.race(fails, does(good))) == "done"
+    with pytest.raises(DittoError, match="ended as failed"):
+        await run(lambda plan: plan.race(does(gives(failed))))
 
 
 async def test_first_gives_its_winners_in_order_and_fails_as_soon_as_it_cannot_succeed():

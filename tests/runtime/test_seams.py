@@ -14,13 +14,26 @@ from ditto_trio import (
     Retry,
     RunRecord,
     Runtime,
-    StepTimeoutError,
     TransportError,
     WorkerAddress,
+    define_worker,
     extend_worker,
     to_json,
 )
-from tests.support.lab import DO, Gate, asyncio_only, background, gives, graph_of, lab, raises, settle, step
+from tests.support.lab import (
+    DO,
+    Gate,
+    asyncio_only,
+    background,
+    do,
+    gives,
+    graph_of,
+    lab,
+    lab_worker,
+    raises,
+    settle,
+    step,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -176,13 +189,42 @@ async def test_calls_that_wait_for_a_full_remote_worker_do_not_each_keep_asking(
 @asyncio_only
 async def test_a_handlers_own_timeout_that_fires_with_the_steps_is_a_timeout():
     async def both_fire(ctx):
-        async with asyncio.timeout(0.01):
-            time.sleep(0.05)  # noqa: ASYNC251 (so that both timers are due in one turn)
-            await asyncio.sleep(60)
+        async with asyncio.timeout(0.02):
+            asyncio.get_running_loop().call_later(0.005, time.sleep, 0.06)  # both are then due in one turn
+            await asyncio.gather(asyncio.sleep(60))
 
     async with lab() as runtime:
-        with pytest.raises((StepTimeoutError, TimeoutError)):
-            await runtime.run(graph_of(a=step(both_fire, timeout=0.02)), None)
+        with pytest.raises(TimeoutError):
+            await runtime.run(graph_of(a=step(both_fire, timeout=0.04)), None)
+
+
+async def test_a_call_that_a_remote_worker_refuses_gets_the_local_slot_that_came_free_meanwhile():
+    gate = Gate()
+
+    class SlowToRefuse(Remote):
+        async def invoke(self, invocation):
+            gate.open()
+            await settle()
+            return await super().invoke(invocation)
+
+    async with Runtime(workers=[define_worker("FAR", nodes={"FAR.WORK": do}, concurrency=1)]) as runtime:
+        async with background(runtime.invoke, "FAR.WORK", gate):
+            await gate.started.wait()
+            SlowToRefuse(0).register(runtime)
+            assert await runtime.invoke("FAR.WORK", gives(2), wait_for_worker=30) == 2
+
+
+async def test_a_call_that_waits_only_while_workers_are_busy_fails_when_the_last_one_goes():
+    gate = Gate()
+    async with Runtime() as runtime:
+        handle = await runtime.register(lab_worker(concurrency=1))
+        async with background(runtime.invoke, DO, gate):
+            await gate.started.wait()
+            async with background(runtime.invoke, DO, gives(2), wait_while_busy=3600) as second:
+                await settle()
+                handle.unregister()
+            gate.open()
+    assert isinstance(second.error, NoWorkerAvailableError)
 
 
 def test_extend_worker_says_that_it_takes_a_definition():

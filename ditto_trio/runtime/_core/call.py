@@ -243,7 +243,8 @@ class Call:
     def spawn(self, fn: Callable[[Branch], Awaitable[None]]) -> None:
         """Run `fn` in a new branch, which sees the caller's context variables and no step's."""
         branch = Branch(self)
-        self._context.run(self._group.start_soon, self.run_branch, fn, branch, name=self.name)  # type: ignore[call-arg]
+        start: Callable[..., object] = self._group.start_soon
+        self._context.run(start, self.run_branch, fn, branch, name=self.name)
         self.branches.add(branch)
 
     async def run_branch(self, fn: Callable[[Branch], Awaitable[None]], branch: Branch) -> None:

@@ -35,7 +35,10 @@ async def dispatch(step: "StepRun") -> Any:
             replica = router.acquire(node, pin, refusals)
         if replica is None:
             if waiter is None:
-                waiter, wait_until = Waiter(node, pin), anyio.current_time() + patience
+                waiter, wait_until = (
+                    Waiter(node, pin, not call.options.wait_for_worker),
+                    anyio.current_time() + patience,
+                )
             replica = await _wait_for_replica(step, waiter, refusals, wait_until)
 
         status_before, replica_before, step.replica = step.status, step.replica, replica
@@ -85,12 +88,13 @@ async def _wait_for_replica(
     if hopeless and set(hopeless) >= set(router.able(node, pin)):
         raise refusals[hopeless[0]]
     waiter.avoid.update(hopeless)
-    if anyio.current_time() < deadline and (step.call.options.wait_for_worker or router.able(node, pin)):
+    waiter.was_refused = bool(refusals)
+    if anyio.current_time() < deadline:
         with anyio.CancelScope(deadline=deadline):
-            replica = await router.wait(waiter)
-            if not step.call.stopping():
-                return replica
-            router.release(replica)
+            if (replica := await router.wait(waiter)) is not None:
+                if not step.call.stopping():
+                    return replica
+                router.release(replica)
         await step.unless_stopping()
     # "Busy" reads the same wherever the workers are. Anything else, such as a wrong token, must be seen.
     for error in refusals.values():

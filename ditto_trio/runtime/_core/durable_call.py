@@ -27,11 +27,12 @@ class DurableCall(Generic[T]):
         name: str,
         args: tuple[Any, ...],
         strict: bool,
+        hint: object,
         options: Options,
         owner: Call | StepRun | None,
         main: Callable[[Call, Journal | None], Awaitable[T]],
     ) -> None:
-        self.kind, self.name, self.args, self.strict = kind, name, args, strict
+        self.kind, self.name, self.args, self.strict, self.hint = kind, name, args, strict, hint
         self._options = options
         self._main = main
         self._outer = Call(engine, "durable run", name, dataclasses.replace(options, signal=None), owner)

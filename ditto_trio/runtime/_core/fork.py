@@ -181,7 +181,8 @@ class Fork:
         """Give the branch whose error the fork raises, if it cannot succeed now that this one has failed."""
         if self._verdict.failed is not None:
             return index if index == self._verdict.failed else None
-        if self._needed is None or index in self._winners:
+        # In a step, a question pauses the whole step, so no other branch may win and go on.
+        if self._needed is None or index in self._winners or not isinstance(self._errors[index], Exception):
             return index
         if self._decided or self._size - len(self._errors) >= self._needed:
             return None
@@ -197,4 +198,4 @@ class Fork:
 
 
 def _ends_all(error: BaseException) -> bool:
-    return isinstance(error, RunStoppedError) or not isinstance(error, Exception) or is_pause(error)
+    return isinstance(error, RunStoppedError) or is_pause(error)

@@ -48,6 +48,7 @@ class Launcher:
         main: Callable[[Call, Journal | None], Awaitable[T]],
         *,
         strict: bool = True,
+        hint: object = None,
     ) -> Awaitable[T]:
         """Await `main` with a new call. `args` are what a checkpoint recognises the call by."""
         owner = self.owner
@@ -63,7 +64,7 @@ class Launcher:
             options = DEFAULT_OPTIONS.inner(given)
         if options.checkpoint is None:
             return main(Call(self.engine, kind, name, options, owner), self.journal)
-        return DurableCall(self.engine, kind, name, args, strict, options, owner, main).run()
+        return DurableCall(self.engine, kind, name, args, strict, hint, options, owner, main).run()
 
     def limit(self, concurrency: float | None) -> float:
         if concurrency is None:

@@ -243,4 +243,4 @@ def start_plan(
             return run(call, journal)
         return journal.plan(name, args, lambda inner: run(call, inner), strict=strict, hint=hint)
 
-    return launcher.launch("plan", name, args, options, main, strict=strict)
+    return launcher.launch("plan", name, args, options, main, strict=strict, hint=hint)

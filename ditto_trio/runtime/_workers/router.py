@@ -31,7 +31,9 @@ class Waiter:
 
     node: str
     pin: str | None
+    needs_a_worker: bool  # it gives up if no replica has its node
     avoid: set[Replica] = field(default_factory=set)
+    was_refused: bool = False
     ticket: int | None = None
     granted: Replica | None = None
     wakeup: Wakeup = field(default_factory=Wakeup)
@@ -69,6 +71,9 @@ class Router:
         del self.replicas[replica.address.worker_id]
         for name in replica.capabilities:
             self._rings[name][replica.distance].remove(replica)
+            for pin in (None, replica.address.worker_id):
+                for waiter in () if self.exposes(name, pin) else self._queues.get((name, pin), ()):
+                    waiter.wakeup.notify()
         return True
 
     def declared(self, node: NodeType[Any, Any]) -> NodeType[Any, Any]:
@@ -93,18 +98,29 @@ class Router:
                     return replica
         return None
 
+    def exposes(self, node: str, pin: str | None) -> bool:
+        if pin is None:
+            return any(self._rings.get(node, ()))
+        return pin in self.replicas and node in self.replicas[pin].capabilities
+
     def is_awaited(self, node: str, pin: str | None) -> bool:
         return (node, pin) in self._queues
 
-    async def wait(self, waiter: Waiter) -> Replica:
+    async def wait(self, waiter: Waiter) -> Replica | None:
         queue = self._queues.setdefault((waiter.node, waiter.pin), OrderedDict())
         queue[waiter], waiter.granted = None, None
         if waiter.ticket is None:
             waiter.ticket = next(self._tickets)
         else:
             queue.move_to_end(waiter, last=False)
+        # A slot may have come free while this call was out at a remote worker, and nobody was queueing.
+        for replica in self._rings[waiter.node][0] if waiter.was_refused else ():
+            self.offer(replica)
         try:
             while waiter.granted is None:
+                if waiter.needs_a_worker and not self.exposes(waiter.node, waiter.pin):
+                    self._leave(waiter)
+                    break
                 # The first in the queue looks at the remote workers for all of them.
                 remote = self._remote(waiter.node) if next(iter(queue)) is waiter else []
                 for replica in remote:
