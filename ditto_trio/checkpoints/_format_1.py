@@ -2,8 +2,8 @@
 
 That format stored graphs only. So in such a run a nested plan has no entry, and is known by the order in
 which its look-alikes start. It also knew a ReAct flow by its whole request, and the flow's graphs by its
-whole history, neither of which a later release can reproduce. So a flow is found by either of the two, which its `hint` holds, and its graphs by
-their order.
+whole history, neither of which a later release can reproduce. So a flow is found by either of the two, which
+its `hint` holds, and its graphs by their order.
 """
 
 from collections import Counter, defaultdict, deque

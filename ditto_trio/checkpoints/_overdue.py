@@ -1,7 +1,8 @@
 """Who came first, of a timer and an answer that both became due while the run was not being driven.
 
 On a resume both are ready at once, and the order of tasks must not decide between them. So the times that are
-stored do. An answer that beat the timer gets the time that it had left. One that came later waits for the timer.
+stored do. An answer that beat the timer gets the time that it had left. One that came later waits for the
+timer.
 """
 
 import math
