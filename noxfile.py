@@ -91,7 +91,7 @@ def packaging(session):
     session.install("uv")
     session.run("uv", "build", "--quiet", "--out-dir", scratch)  # the wheel is built from the sdist
     (wheel,) = scratch.glob("*.whl")
-    first_program = re.search(r"```python\n(.*?)```", (root / "README.md").read_text("utf-8"), re.S)[1]
+    first_program = re.search(r"```python\n(.*?)```", (root / "docs/tutorial.md").read_text("utf-8"), re.S)[1]
     libraries = {"cost": "genai_prices", "cron": "cronsim", "server": "hypercorn", "vector": "numpy"}
     importers = {name: f"import {libraries.get(name, f'ditto_trio.adapters.{name}')}" for name in EXTRAS}
     trials = [(str(wheel), first_program), (f"git+{root.as_uri()}", first_program)]

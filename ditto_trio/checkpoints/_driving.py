@@ -11,12 +11,13 @@ from ditto_trio.contracts import RunStoppedError
 from ditto_trio.runtime import Graph
 from ditto_trio.runtime._durable import Driver
 
+from ._calls import Replay
 from ._contracts import CheckpointError, CheckpointStore, RunPausedError, RunStatus, UnknownOutcomeError
 from ._entries import FORMAT, Entries, Entry
-from ._format_1 import Format1
+from ._format_1 import Format1, is_same_flow
 from ._journal import RootJournal
 from ._open_run import OpenRun
-from ._track import Replay, Track
+from ._track import Track
 from ._values import recognise, shape_of
 from ._writer import Writer
 
@@ -94,9 +95,7 @@ def _header(driver: Driver, version: str | None) -> Entry:
 def _match(run_id: str, entries: Entries, wanted: Entry, driver: Driver) -> Entry:
     if (stored := entries.header) is None:
         return wanted | {"format": FORMAT, "seed": uuid.uuid4().hex, "finished": False}
-    if (
-        stored["format"] == 1 and not strict
-    ):  # see `_format_1.py`. From its next write on, this call is the one
+    if stored["format"] == 1 and not driver.strict and is_same_flow(stored, driver.hint, entries):
         stored = stored | {"input": wanted["input"]}
     differences = {
         "call": f"it belongs to {stored['call']}, not to {wanted['call']}",

@@ -12,7 +12,8 @@
 
 A call's `track` is the key of the function that made it: the seed, a nested plan's own key, or for a branch
 its fork's key, a slash and its index. `sequence` is the same, unless a task group of the plan's own made the
-call. `began` and `ended` count all starts and ends in the run.
+call. `began` and `ended` count all starts and ends in the run. `lead` is how many seconds the plan took to
+come to the call, and `late` says that its task had been cancelled when it got the outcome.
 
 Format 1 had only graphs among its calls, with no `track`. Its entries stay as they are, and the header of
 such a run says `"beganAs": 1` from its next write on.

@@ -7,16 +7,17 @@ its `hint` holds, and its graphs by their order.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
 
 from ditto_trio.contracts import ContractError
 from ditto_trio.runtime import Graph
+from ditto_trio.runtime._durable import step_key
 
+from ._calls import Request, Slot
 from ._entries import Entries, Entry
 from ._open_run import OpenRun
-from ._task_groups import given_to_roots
-from ._track import Request, Slot, Track
+from ._track import Track
 from ._values import clues_of, fingerprint, shape_of
 from ._waiting import Activity
 
@@ -30,6 +31,7 @@ class Format1:
     def __init__(self, run: OpenRun) -> None:
         self._run = run
         self._plans: Counter[str] = Counter()
+        self._furthest: dict[Hashable, str | None] = {}
         self._flows: list[str] = []  # the keys of those that nobody has come for, oldest first
         self._graphs: dict[tuple[str, str], deque[str]] = defaultdict(deque)  # of flows, by track and id
         for track, keys in run.by_track.items():
@@ -42,13 +44,23 @@ class Format1:
     def adapt(self, track: Track, request: Request, graph: Graph[Any], input: Any) -> None:
         if not track.strict and (keys := self._graphs.get((track.key, graph.id))):
             request.key = keys.popleft()
-        elif track.strict and track.is_unnamed():
-            description = fingerprint([track.key, request.description])
-            is_old = "track" not in self._run.entries.calls.get(f"{description}.1", {"track": None})
-            if is_old:
-                # What steps were given was not stored, so look-alikes must all be interchangeable.
-                likeness = track.family, *request.description
-                track.replay.groups.look_alikes.claim(likeness, given_to_roots(graph, input), graph.id)
+        elif track.strict and track.is_unnamed() and track.plan is not None:
+            likeness = track.family, *request.description
+            if likeness not in self._furthest:
+                self._furthest[likeness] = self._furthest_twin(
+                    fingerprint([track.key, request.description]), graph
+                )
+            if key := self._furthest[likeness]:
+                track.replay.groups.look_alikes.check_twins(likeness, key, graph, input, track.plan.node_type)
+
+    def _furthest_twin(self, description: str, graph: Graph[Any]) -> str | None:
+        """Give the old graph of this description that has the most stored steps."""
+        entries = self._run.entries
+        keys = (f"{description}.{number + 1}" for number in range(self._run.alike[description]))
+        old = [key for key in keys if key in entries.calls and "track" not in entries.calls[key]]
+        return max(
+            old, key=lambda key: sum(step_key(key, s.id) in entries.steps for s in graph.steps), default=None
+        )
 
     async def plan(
         self,
@@ -95,6 +107,8 @@ class Format1:
 
 def is_same_flow(header: Entry, hint: object, entries: Entries) -> bool:
     """Say whether a flow that is a whole run has its old request, or else its old history and prompt."""
+    if hint is None:
+        return False
     history, *rest = clues_of(hint)
     same_request = bool(rest) and _old_fingerprint(rest[0]) == header["input"]
     return same_request or not entries.calls or _began_with(header["seed"], history, entries)

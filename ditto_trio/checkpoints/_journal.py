@@ -13,6 +13,7 @@ from ditto_trio.contracts import ContractError, JsonValue, from_json, to_json
 from ditto_trio.runtime import Graph, Results
 from ditto_trio.runtime._durable import Asking, DurablePlan, ForkJournal, GraphJournal, Journal
 
+from ._calls import Request, Slot
 from ._caught import rebuild_error
 from ._contracts import CheckpointError
 from ._entries import Entry
@@ -22,7 +23,7 @@ from ._open_run import USE_OLD_CODE
 from ._overdue import postponed
 from ._stored_fork import StoredFork
 from ._stored_graph import StoredGraph
-from ._track import Request, Slot, Track
+from ._track import Track
 from ._values import clues_of, fingerprint, given_to, recognise, shape_of
 from ._waiting import Waiter
 
@@ -59,7 +60,7 @@ class PlanJournal:
         if run.waiting.paused:
             repeatable = False
         elif run.driver.stopping():
-            # Nothing that is raised during a stop is final, and nor is a path that it leads the plan down.
+            # An error during a stop is tried again on a resume, which may then never come to this cleanup.
             on_stored_path = run.has_come_to(math.inf) and not run.during_stop and not run.has_gaps
             repeatable = not diverted and sys.exception() is None and on_stored_path
         else:

@@ -13,9 +13,10 @@ import anyio
 from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.runtime._durable import Journal, Verdict
 
+from ._calls import Slot
 from ._entries import is_loser
 from ._overdue import Due, postponed
-from ._track import Slot, Track
+from ._track import Track
 from ._waiting import Activity
 
 
@@ -115,7 +116,7 @@ class StoredFork:
     def conclude(self) -> None:
         self._run.waiting.deadlines.pop(self, None)
         self._slot.activity.holds = True
-        self._slot.activity.count(0, 0)
+        self._slot.activity.count()
 
     async def drain(self) -> None:
         while not (self._slot.activity.idle or self._run.waiting.paused_unseen):

@@ -196,7 +196,7 @@ class StoredGraph:
         if step.marked_unknown:
             ended["inDoubt"] = True
         if (result := result_in(output)) is not None and result.status != "success":
-            lost = result.error is not None and result.error.code == "OUTCOME_UNKNOWN"
+            lost = (failure := result.exception()) is not None and failure.outcome_unknown
             ended |= {"state": "failed", "cutShort": result.status != "failed" or lost or step.marked_unknown}
         self._put(step, key, ended)
         (self._succeeded if ended["state"] == "succeeded" else self._failed).add(step.id)

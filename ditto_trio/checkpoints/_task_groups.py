@@ -11,14 +11,15 @@ Invariants:
    Those that were given the same are interchangeable. What cannot be told apart is refused.
 3. Nothing shows whether a task will still come to its call. A replay that has stood still for `PATIENCE`
    seconds longer than the plan first took has diverged.
-4. An error that only other tasks went on from, while its own was still unwinding, is tried again if it ends
-   the run.
+4. When a task raises, others may make calls before its error has left the plan. They did not deal with that
+   error. So if it ends the run, it is tried again on the next resume.
 """
 
 import math
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -160,7 +161,7 @@ class TaskGroups:
         return float(min(ends, self._starts[0][0] if self._starts else math.inf))
 
     async def serve_again(self, key: str, call: Entry) -> None:
-        """Wait for the turn of a stored outcome. Shielded, as it first came before any cancellation did."""
+        """Wait for the turn of a stored outcome. The plan got it the first time, so it cannot cancel this."""
         if (turn := self._turns.get(key)) is not None:
             if not await self.wait(turn.is_set, turn, shield=True):
                 raise self.refuse(f"its plan has come to {call['graph']!r}, and not to what ended before it")
@@ -188,7 +189,8 @@ class TaskGroups:
             await self._keep_distance(call)
         finally:
             self._serving.release()
-        # A call that is tried again may end before stored ones that waited for it.
+        # A call that is tried again may end before stored ones that wait for it. It then gets a number
+        # between theirs and the last one served, so that the next resume keeps this order.
         following = self._next_stored_moment()
         self._latest_end = self._run.tick() if following == math.inf else (self._latest_end + following) / 2
         return {"ended": self._latest_end} | ({"late": True} if _is_cancelled() else {})
@@ -253,8 +255,8 @@ class LookAlikes:
         self._marks: dict[int, int] = {}
 
     def mark_task(self, call: Entry) -> int:
-        """Give a number for the current task: the one that it had before, once it has come to a stored call."""
-        return self._marks.setdefault(anyio.get_current_task().id, call.get("task", call["began"]))
+        """Give a number for the current task: its old one, if `call` is stored."""
+        return self._marks.setdefault(anyio.get_current_task().id, int(call.get("task") or call["began"]))
 
     def match_graph(
         self, keys: Collection[str], graph: Graph[Any], input: Any, declared: Declared
@@ -291,21 +293,31 @@ class LookAlikes:
 
     def _compare(self, key: str, graph: Graph[Any], input: Any, declared: Declared) -> list[str] | None:
         """Give the fingerprints of what a stored graph's steps were given, if these would get the same."""
+        pairs = [
+            (step["given"], now)
+            for step, now in self._dry_run(key, graph, input, declared)
+            if "given" in step
+        ]
+        return [then for then, _ in pairs] if all(then == now for then, now in pairs) else None
+
+    def _dry_run(
+        self, key: str, graph: Graph[Any], input: Any, declared: Declared
+    ) -> Iterator[tuple[Entry, str | None]]:
+        """Give each stored step of a graph, with what its `bind` would give now."""
         outputs: dict[str, Any] = {}
-        given = []
         for spec in graph.steps:
-            step = self._run.entries.steps.get(step_key(key, spec.id), {})
-            if "given" in step:
-                if _bound(spec, input, {name: outputs.get(name) for name in spec.needs}) != step["given"]:
-                    return None
-                given.append(step["given"])
-            if "output" in step:
+            if step := self._run.entries.steps.get(step_key(key, spec.id)):
+                yield step, _bound(spec, input, {name: outputs.get(name) for name in spec.needs})
                 type = declared(spec.node.name).output if spec.node.output is Any else spec.node.output
-                try:
+                with suppress(KeyError, ContractError):  # restoring it will say what is wrong
                     outputs[spec.id] = from_json(type, step["output"])
-                except ContractError:  # restoring it will say what is wrong
-                    break
-        return given
+
+    def check_twins(
+        self, likeness: Hashable, key: str, graph: Graph[Any], input: Any, declared: Declared
+    ) -> None:
+        """Format 1 did not store what steps were given, so its look-alikes must all be interchangeable."""
+        given = tuple(now or "" for _, now in self._dry_run(key, graph, input, declared))
+        self._claim(likeness, anyio.get_current_task().id if _is_partial(given) else given, graph.id)
 
     def match_hint(self, keys: Collection[str], clues: list[str], name: str) -> str | None:
         found = (key for key in keys if self._run.entries.calls[key].get("hint") == clues)
@@ -319,10 +331,10 @@ class LookAlikes:
         if len({calls[key].get("task") for key in found}) > 1:
             raise self._cannot_tell(name)
         if found:
-            self.claim(likeness, anyio.get_current_task().id, name)
+            self._claim(likeness, anyio.get_current_task().id, name)
         return found[0] if found else None
 
-    def claim(self, likeness: Hashable, difference: Hashable, name: str) -> None:
+    def _claim(self, likeness: Hashable, difference: Hashable, name: str) -> None:
         """Refuse a call if another task, which is still running, has made one like it with a `difference`."""
         me = anyio.get_current_task()
         other, theirs = self._claims.get(likeness, (me, difference))
@@ -369,11 +381,6 @@ class LookAlikes:
 
     def _cannot_tell(self, name: str) -> CheckpointError:
         return self._groups.refuse(f"it cannot tell which of its stored look-alikes {name!r} is")
-
-
-def given_to_roots(graph: Graph[Any], input: Any) -> Hashable:
-    given = tuple(_bound(spec, input, {}) or "" for spec in graph.steps if not spec.needs)
-    return anyio.get_current_task().id if _is_partial(given) else given
 
 
 def _is_partial(fingerprints: Iterable[str]) -> bool:

@@ -9,18 +9,17 @@ Invariants:
    waits until the replay has caught up.
 2. An error, a cancellation or a failed result is final only once its own track goes on from it. Until then it
    is a `Setback`, which a track that ends hands to the one around it.
-3. A *frozen* track belongs to a branch that was given up. It gets its final outcomes again, so that it leaves
-   the plan's variables as it did, and then waits to be cancelled. It starts nothing, except a cleanup that a
-   crash cut off.
+3. A *frozen* track belongs to a branch that its fork cancelled for good in an earlier call. It gets its final
+   outcomes again, so that it leaves the plan's variables as it did, and then waits to be cancelled. It starts
+   nothing, except a cleanup that a crash cut off.
 """
 
 import math
 import time
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable, Hashable
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -28,77 +27,24 @@ import anyio.lowlevel
 from ditto_trio.contracts import RunStoppedError
 from ditto_trio.runtime._durable import DurablePlan
 
+from ._calls import Replay, Request, Slot
 from ._contracts import CheckpointError
 from ._entries import Entry
-from ._open_run import OpenRun, Setback, name_of
-from ._overdue import find_due
-from ._task_groups import TaskGroups
+from ._open_run import Setback, name_of
 from ._values import fingerprint
 from ._waiting import Activity, Waiter
 
 T = TypeVar("T")
-
-Keys: TypeAlias = OrderedDict[str, None]
 
 _NO_LOCKS = "Branches must not wait for each other's locks or events. Use the concurrency= of plan.map."
 
 CONTAINERS = frozenset({"plan", "gather", "map", "race", "first", "timeout"})
 
 
-@dataclass(slots=True, kw_only=True)
-class Request:
-    """A call as a function makes it. `fields` go into its entry if it is new."""
-
-    kind: str = "graph"
-    name: str
-    description: list[object]
-    fields: Entry = field(default_factory=dict)
-    cleanup: bool = False
-    key: str | None = None  # of the stored call, if its description would not lead there
-    match: Callable[[Keys], str | None] | None = None  # picks among look-alikes
-    first_clue: str | None = None  # of its hint
-
-
-@dataclass(slots=True)
-class Slot:
-    """A call in progress. What `outcome` gets is stored with it when it ends."""
-
-    key: str
-    entry: Entry
-    activity: Activity
-    unnamed: bool  # a task of the plan's own has made it, or a call that it is inside
-    family: Hashable  # the same for look-alikes, and for the same call inside look-alikes
-    outcome: Entry = field(default_factory=dict)
-    setbacks: list[Setback] = field(default_factory=list)  # of the tracks inside it
-    loose_ends: bool = False
-
-    @property
-    def final(self) -> bool:
-        return "outcome" in self.entry
-
-
-class Replay:
-    """What all tracks of a run share."""
-
-    def __init__(self, run: OpenRun) -> None:
-        self.run = run
-        self.groups = TaskGroups(run)
-        self.due = find_due(run.entries, run.inbox)
-        self.arrivals: Counter[Hashable] = Counter()  # by family
-        # By description, and by whether the function's own task made them.
-        self.unvisited: dict[tuple[str, bool], Keys] = defaultdict(OrderedDict)
-        for keys in run.by_track.values():
-            for key in keys:
-                call = run.entries.calls[key]
-                self.unvisited[key.rpartition(".")[0], call["sequence"] is not None][key] = None
-                if "track" not in call and call.get("outcome") != "cancelled":
-                    run.owe(key)
-
-
 class Track:
-    lost = False  # its branch is being cancelled by its fork
-    stores_cleanups = True  # false while that fork's failure may yet be tried again
-    closed_fork = False  # frozen, and its fork had come to its end
+    lost = False  # its fork is cancelling it now. On the next resume it is frozen
+    stores_cleanups = True  # false if it was lost to a failure, after which a resume may let it go on
+    closed_fork = False  # it is frozen, and had ended before, with all its cleanups
     rival_answered_at = math.inf  # these two are explained in `_overdue.py`
     overtaken: anyio.Event | None = None
     plan: DurablePlan | None = None

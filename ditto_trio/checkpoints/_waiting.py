@@ -28,7 +28,10 @@ _NAMES_SHOWN = 10
 
 
 class Activity:
-    """A function or a call. One that `holds` looks busy from above: it deals with its own idle children."""
+    """A function or a call.
+
+    A fork that is about to cancel its waiting branches sets `holds`, which keeps them from pausing the run.
+    """
 
     __slots__ = ("_busy", "_children", "_parent", "_shown_idle", "holds", "on_idle", "waiting")
 
@@ -46,14 +49,15 @@ class Activity:
 
     def set_waiting(self, waiting: bool) -> None:
         self.waiting = waiting
-        self.count(0, 0)
+        self.count()
 
     def close(self) -> None:
         parent, self._parent = self._parent, None
         if parent is not None:
             parent.count(-1, 0 if self._shown_idle else -1)
 
-    def count(self, children: int, busy: int) -> None:
+    def count(self, children: int = 0, busy: int = 0) -> None:
+        """Add to the numbers of children and of busy ones, and pass on upwards any change in being idle."""
         self._children += children
         self._busy += busy
         if (idle := self.idle) and self.on_idle is not None:

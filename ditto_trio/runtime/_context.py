@@ -6,7 +6,7 @@ from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 import anyio
 
 from ditto_trio._support.nodes import InputT, OutputT
-from ditto_trio.contracts import GraphError, JsonValue, NodeType
+from ditto_trio.contracts import JsonValue, MisuseError, NodeType
 
 from ._core.call import Call
 from ._core.launch import Launcher
@@ -48,7 +48,7 @@ class WorkerContext:
     @property
     def _step(self) -> StepRun:
         if self._own_step.context is not self:
-            raise GraphError(
+            raise MisuseError(
                 "This ctx belongs to a handler that has returned. Await all work before returning.",
                 code="CONTEXT_CLOSED",
             )

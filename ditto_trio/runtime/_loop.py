@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ditto_trio._support.rules import LIMIT
-from ditto_trio.contracts import GraphError, LoopLimitError
+from ditto_trio.contracts import LoopLimitError, MisuseError
 
 from ._core.call import Call
 from ._core.launch import Launcher, Pins
@@ -39,7 +39,7 @@ class Loop(Generic[StateT]):
         for name in ("graph", "bind", "update", "done"):
             fn = getattr(self, name)
             if inspect.iscoroutinefunction(fn) or not (callable(fn) or fn is self.graph):
-                raise GraphError(f"A loop's {name} must be a plain function. For async work, use a plan.")
+                raise MisuseError(f"A loop's {name} must be a plain function. For async work, use a plan.")
 
 
 async def run_loop(
@@ -51,13 +51,13 @@ async def run_loop(
     options: RunOptions,
 ) -> StateT:
     if not isinstance(loop, Loop):
-        raise GraphError(f"loop takes a Loop and then its first state, not a {type(loop).__name__}.")
+        raise MisuseError(f"loop takes a Loop and then its first state, not a {type(loop).__name__}.")
     launcher.check_workers(pins)
     limit = launcher.limit(concurrency)
     most = loop.max_iterations or launcher.engine.services.config.loop_max_iterations
     fixed = loop.graph if isinstance(loop.graph, Graph) else None
     if fixed is not None and (strangers := pins.keys() - {fixed.id}):
-        raise GraphError(
+        raise MisuseError(
             f"A loop's workers= is grouped by graph id, as in {{{fixed.id!r}: {{step: worker}}}}, "
             f"but it names {min(strangers)!r}."
         )

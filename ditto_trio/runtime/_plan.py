@@ -8,7 +8,7 @@ import anyio
 
 from ditto_trio._support.nodes import InputT, OutputT, result_in
 from ditto_trio._support.rules import DELAY, LIMIT, TEXT, whole
-from ditto_trio.contracts import GraphError, JsonValue, NodeType, StepTimeoutError, to_json
+from ditto_trio.contracts import JsonValue, MisuseError, NodeType, StepTimeoutError, to_json
 
 from ._core.call import Call
 from ._core.fork import Fork, Unstored
@@ -166,7 +166,7 @@ class Plan:
         """As `gather`, of `fn(plan, item)` for each item, with at most `concurrency` branches at a time."""
         name_of_function(fn, "map")
         if isinstance(items, Set) and not isinstance(items, type({}.keys()) | type({}.items())):
-            raise GraphError("map takes no set, whose order differs between processes. Pass sorted(items).")
+            raise MisuseError("map takes no set, whose order differs between processes. Pass sorted(items).")
         listed = list(items)
         branches = [lambda plan, item=item: fn(plan, item) for item in listed]
         limit = math.inf if concurrency is None else LIMIT.check("concurrency", concurrency)
@@ -178,7 +178,7 @@ class Plan:
         A failed `NodeResult` is no success, and counts as the error that its `unwrap` raises.
         """
         if not branches:
-            raise GraphError("race needs at least one branch.")
+            raise MisuseError("race needs at least one branch.")
         winners: list[T] = await self._fork("race", branches, len(branches), winners=1)
         return winners[0]
 
@@ -186,7 +186,7 @@ class Plan:
         """As `race`, for the first `count` successes, in the order they came."""
         whole(1, max(len(branches), 1)).check("The count of first", count)
         if not branches:
-            raise GraphError("first needs at least as many branches as its count.")
+            raise MisuseError("first needs at least as many branches as its count.")
         return await self._fork("first", branches, [count, len(branches)], winners=count)
 
     async def timeout(self, seconds: float, branch: _Branch[T]) -> T:
@@ -275,12 +275,12 @@ class Plan:
         """As `Runtime.node_type`."""
         return self._state.node_type(name)
 
-    def listen(self, hear: Callable[[StepEvent], None]) -> None:
-        """Call `hear` with each event of this plan's later graphs, though not those of the plans inside it.
+    def listen(self, listener: Callable[[StepEvent], None]) -> None:
+        """Call `listener` with each event of this plan's later graphs, but not of the plans inside it.
 
         It is called at once, in the step's own task, so no stop can come in between. It must not raise.
         """
-        self._call.listeners += (Listener(self._call, hear),)
+        self._call.listeners += (Listener(self._call, listener),)
 
     async def report(self, payload: Any) -> None:
         """Send progress to the streams that watch this plan, if any. Waits while a reader is behind."""

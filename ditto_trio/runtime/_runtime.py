@@ -11,7 +11,7 @@ import anyio.lowlevel
 from ditto_trio._support.nodes import InputT, OutputT
 from ditto_trio._support.rules import DELAY, LIMIT
 from ditto_trio.config import RuntimeConfig
-from ditto_trio.contracts import ConfigError, GraphError, NodeType, RuntimeClosedError
+from ditto_trio.contracts import ConfigError, MisuseError, NodeType, RuntimeClosedError
 from ditto_trio.sandbox import SandboxExecutor, SandboxPolicy
 
 from ._context import WorkerContext
@@ -66,7 +66,7 @@ class Runtime:
         if not host_id.strip() or not process_id.strip():
             raise ConfigError("host_id and process_id must not be blank.")
         if not isinstance(workers, Iterable):
-            raise GraphError("workers must be a list: write Runtime(workers=[worker]).")
+            raise MisuseError("workers must be a list: write Runtime(workers=[worker]).")
         services = create_runtime_services(
             config=config, providers=providers, sandbox=sandbox, sandbox_executor=sandbox_executor
         )

@@ -12,7 +12,7 @@ import anyio
 import anyio.lowlevel
 
 from ditto_trio._support.waiting import wait_despite_cancel
-from ditto_trio.contracts import GraphError, RunStoppedError
+from ditto_trio.contracts import MisuseError, RunStoppedError
 
 from ._core.call import Call
 from ._core.lifecycle import Engine
@@ -50,7 +50,7 @@ class Stream(Generic[T]):
     def result(self) -> T:
         """What the work returned. Raises its error if it failed, and `RunStoppedError` if it was left."""
         if self._finished is None or not self._finished.is_set():
-            raise GraphError("The stream has no result yet. Read its events to the end first.")
+            raise MisuseError("The stream has no result yet. Read its events to the end first.")
         if self._outcome is None:
             raise RunStoppedError("The stream was left before its work had ended.", reason="cancelled")
         if isinstance(self._outcome, BaseException):
@@ -60,7 +60,7 @@ class Stream(Generic[T]):
 
     async def __aenter__(self) -> Self:
         if self._finished is not None:
-            raise GraphError("A stream can be entered only once.")
+            raise MisuseError("A stream can be entered only once.")
         call = Call(self._engine, "stream", self._name, DEFAULT_OPTIONS, self._engine.admit())
         call.streams += (self._buffer,) if self._watch else ()
         call.hidden_deadline = min(call.hidden_deadline, anyio.current_effective_deadline())
@@ -84,7 +84,7 @@ class Stream(Generic[T]):
 
     async def __anext__(self) -> StepEvent:
         if self._finished is None:
-            raise GraphError("Enter the stream first: `async with runtime.stream(...) as events`.")
+            raise MisuseError("Enter the stream first: `async with runtime.stream(...) as events`.")
         await anyio.lowlevel.checkpoint_if_cancelled()
         while not self._buffer.events:
             if self._finished.is_set():

@@ -28,7 +28,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 import anyio
 
 from ditto_trio._support.waiting import first_error
-from ditto_trio.contracts import GraphError, RunStoppedError
+from ditto_trio.contracts import MisuseError, RunStoppedError
 
 from .._describe.options import Options
 from .._describe.ports import Invocation
@@ -77,10 +77,11 @@ class Call:
     listeners: tuple[Listener, ...] = ()
     received: Invocation | None = None  # from a remote caller, who gets the reports
     trace: Mapping[str, str] = MappingProxyType({})
-    hidden_deadline = math.inf  # one that a grace or a stream keeps out of the cancel scopes
+    hidden_deadline = math.inf  # for `ctx.deadline`, where a grace or a stream hides the caller's
     nested: "set[Call] | None" = None
     _interrupt: BaseException | None = None
-    inner_error: BaseException | None = None  # the latest that ended a call of its body before any stop did
+    # The error of the latest graph of its body. If the body passes that on, it counts as before any stop.
+    inner_error: BaseException | None = None
     halted_at: float | None = None
     waits: set[anyio.CancelScope] | None = None  # of its body, which a stop ends at once
     _signal_grace: float | None = None
@@ -113,7 +114,7 @@ class Call:
     def _inherit(self, parent: "Call") -> None:
         self.depth = parent.depth + 1
         if self.depth > _DEEPEST:
-            raise GraphError(
+            raise MisuseError(
                 f"The {self.kind} {self.name!r} is nested over {_DEEPEST} calls deep. To repeat, use a loop.",
                 code="NESTED_TOO_DEEP",
             )

@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from ditto_trio.contracts import GraphError, NoWorkerAvailableError, StepTimeoutError, TransportError
+from ditto_trio.contracts import (
+    MisuseError,
+    NoWorkerAvailableError,
+    StepTimeoutError,
+    TransportError,
+)
 
 from .._describe.ports import Invocation, Transport
 from .._workers.replica import Replica
@@ -129,7 +134,7 @@ async def call_replica(step: "StepRun", replica: Replica) -> Any:
         else:
             pending = engine.watcher.run_handler(step, handler, step.input, ctx)
         if type(pending) is not CoroutineType and not inspect.isawaitable(pending):
-            raise GraphError(f"The handler of {step.spec.node} must be an `async def` function.")
+            raise MisuseError(f"The handler of {step.spec.node} must be an `async def` function.")
         output = await pending
     finally:
         step.context = None

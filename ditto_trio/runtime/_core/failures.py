@@ -50,7 +50,9 @@ def unexpected_cancellation(raised: BaseException | None) -> DittoError:
 
 def is_pause(error: BaseException) -> bool:
     """Say whether a durable run raised this because it waits for an answer, or for a step to be settled."""
-    return isinstance(error, DittoError) and error.code in ("RUN_PAUSED", "UNKNOWN_OUTCOME")
+    return isinstance(error, DittoError) and (
+        error.code == "RUN_PAUSED" or type(error).code == "UNKNOWN_OUTCOME"
+    )
 
 
 def stop_error(reason: str, kind: str, name: str) -> RunStoppedError:

@@ -64,6 +64,7 @@ class Fork:
         self._needed = needed
         self._journal = journal
         verdict = self._verdict = journal.verdict
+        # Decided in an earlier call. It is over only once the branches have been replayed that far.
         self._decided = verdict.timed_out or verdict.failed is not None or len(verdict.winners) == needed
         self._size = size if verdict.failed is None else verdict.started
         self._limit = limit if verdict.failed is None else math.inf
@@ -171,7 +172,7 @@ class Fork:
             if anyio.current_effective_deadline() == -math.inf:
                 return
             error = unexpected_cancellation(raised)
-        self._errors[index] = error or raised  # with no error, the step that this plan runs in has paused
+        self._errors[index] = error or raised  # no error means a `Paused`, in a plan inside a step
         if not self._over and (culprit := self._culprit(index)) is not None:
             self._failed = culprit
             self._journal.fail(culprit)

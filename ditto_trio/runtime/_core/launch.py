@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ditto_trio._support.nodes import as_node_type
 from ditto_trio._support.rules import LIMIT
 from ditto_trio._support.unknown_keys import without_unknown_keys
-from ditto_trio.contracts import GraphError, NodeType, from_json
+from ditto_trio.contracts import GraphError, MisuseError, NodeType, from_json
 
 from .._describe.graph import Graph, Results, index_of
 from .._describe.options import DEFAULT_OPTIONS, RunOptions
@@ -74,7 +74,7 @@ class Launcher:
     def check(self, graph: Graph[Any], pins: Pins | None) -> None:
         """Refuse what is not a graph, and pins that could never be honoured."""
         if not isinstance(graph, Graph):
-            raise GraphError(f"Expected a Graph, not {type(graph).__name__}. To call one node, use invoke.")
+            raise MisuseError(f"Expected a Graph, not {type(graph).__name__}. To call one node, use invoke.")
         for step_id, worker_id in _pairs(pins) if pins else ():
             spec = index_of(graph).by_id.get(step_id)
             if spec is None:
@@ -88,7 +88,7 @@ class Launcher:
         """Refuse the pins of a loop or a plan that are wrong whichever graphs it picks."""
         for graph_id, pinned in _pairs(pins):
             if not isinstance(pinned, Mapping):
-                raise GraphError(
+                raise MisuseError(
                     f"Here workers= is grouped by graph id: {{graph: {{{graph_id!r}: {pinned!r}}}}}."
                 )
             for worker_id in pinned.values():
@@ -135,7 +135,7 @@ class Launcher:
         limit = self.limit(concurrency)
         for spec in index_of(graph).steps:
             if spec.handler is None and spec.node.name not in home.handlers:
-                raise GraphError(
+                raise MisuseError(
                     f"ctx.run stays on worker {home.address.worker_id!r}, which has no node {spec.node} for "
                     f"step {spec.id!r}. Use ctx.invoke to reach other workers."
                 )
@@ -196,7 +196,9 @@ async def execute(run: GraphRun, limit: float, journal: Journal | None) -> Resul
 
 def _pairs(pins: Mapping[str, T]) -> Iterable[tuple[str, T]]:
     if not isinstance(pins, Mapping):
-        raise GraphError("Here workers= is a mapping that pins steps. To add workers, use Runtime(workers=).")
+        raise MisuseError(
+            "Here workers= is a mapping that pins steps. To add workers, use Runtime(workers=)."
+        )
     return pins.items()
 
 
@@ -205,7 +207,7 @@ def _graph_of(node: NodeType[Any, Any] | str) -> Graph[Any]:
     if isinstance(node, NodeType):
         return _cached_graph_of(node, id(node))
     if not isinstance(node, str):
-        raise GraphError(f"invoke takes a node and then its input, not a {type(node).__name__}.")
+        raise MisuseError(f"invoke takes a node and then its input, not a {type(node).__name__}.")
     return _cached_graph_of(node, 0)
 
 
@@ -220,7 +222,7 @@ def name_of_function(fn: object, method: str) -> str:
     if not callable(fn):
         if inspect.iscoroutine(fn):
             fn.close()  # spares the caller a second complaint, that it was never awaited
-        raise GraphError(
+        raise MisuseError(
             f"{method} takes an async function and its arguments, as in {method}(fn, x), "
             f"not a {type(fn).__name__}."
         )

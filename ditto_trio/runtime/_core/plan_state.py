@@ -21,7 +21,13 @@ import anyio.lowlevel
 
 from ditto_trio._support.rules import LIMIT, TEXT
 from ditto_trio._support.wakeup import Wakeup
-from ditto_trio.contracts import DittoError, GraphError, LoopLimitError, NodeType, RunStoppedError
+from ditto_trio.contracts import (
+    DittoError,
+    LoopLimitError,
+    MisuseError,
+    NodeType,
+    RunStoppedError,
+)
 
 from .._describe.options import PlanTerms, RunOptions
 from .._durable import Journal
@@ -137,7 +143,7 @@ class PlanState:
 
     def check_running(self) -> None:
         if self.has_returned:
-            raise GraphError(
+            raise MisuseError(
                 "This plan has returned. Await all its graphs before returning.", code="PLAN_CLOSED"
             )
 

@@ -7,9 +7,10 @@ can make the step `failed` or `cancelled`. One that succeeds leaves the doubt in
 from typing import Any
 
 from ditto_trio._support.nodes import result_in
-from ditto_trio.contracts import DittoError, NodeResult, TransportError
+from ditto_trio.contracts import DittoError, NodeResult
 
 from .._records.record import StepStatus
+from .failures import is_pause
 
 _NEXT: dict[StepStatus, set[StepStatus]] = {
     # Without running: its `bind` raised, no worker took it, or a checkpoint knows how it ended.
@@ -30,9 +31,7 @@ _MAY_BE_RESULTS = (NodeResult, dict)
 
 def _is_in_doubt(error: BaseException) -> bool:
     """Say whether the work may have had its effect: a reply was lost, from a worker or from a store."""
-    if isinstance(error, TransportError) and error.status == "outcome_unknown":
-        return True
-    return isinstance(error, DittoError) and error.code == "OUTCOME_UNKNOWN"
+    return isinstance(error, DittoError) and error.outcome_unknown and not is_pause(error)
 
 
 class StepState:

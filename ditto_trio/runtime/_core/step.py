@@ -11,7 +11,7 @@ import anyio
 import anyio.lowlevel
 
 from ditto_trio._support.nodes import result_in
-from ditto_trio.contracts import GraphError, JsonValue, NodeType, StepTimeoutError
+from ditto_trio.contracts import JsonValue, MisuseError, NodeType, StepTimeoutError
 
 from .._describe.ports import Execution
 from .._describe.step_event import FailedStepEvent, StepEvent
@@ -298,8 +298,8 @@ class StepRun(StepState):
         return f"Step {self.spec.id!r} ({self.spec.node}) of graph {self.run.graph.id!r}"
 
 
-def not_durable(what: str) -> GraphError:
-    return GraphError(
+def not_durable(what: str) -> MisuseError:
+    return MisuseError(
         f"{what}, which needs a durable run in this process. Pass checkpoint=Checkpoint(store, run_id).",
         code="NOT_DURABLE",
     )

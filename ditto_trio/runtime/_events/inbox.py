@@ -15,7 +15,7 @@ import anyio
 import anyio.lowlevel
 
 from ditto_trio._support.wakeup import Wakeup
-from ditto_trio.contracts import DittoError, GraphError, RunStoppedError
+from ditto_trio.contracts import DittoError, GraphError, MisuseError, RunStoppedError
 
 from .._core.branch import enclosing_branches
 from .._core.call import Call
@@ -75,7 +75,7 @@ class Inbox:
 
     def subscribe(self, type: str, handler: Callable[[Event], object]) -> Callable[[], None]:
         if not isinstance(type, str) or not callable(handler):
-            raise GraphError("subscribe takes an event type, which is a string, and then a function.")
+            raise MisuseError("subscribe takes an event type, which is a string, and then a function.")
         remove = self._fabric.subscribe(type, partial(self.accept, _Subscription(type, handler)))
 
         def unsubscribe() -> None:
@@ -88,7 +88,7 @@ class Inbox:
 
     async def emit(self, event: Event) -> None:
         if not isinstance(event, Event):
-            raise GraphError(f"emit takes an Event(type=..., payload=...), not {type(event).__name__}.")
+            raise MisuseError(f"emit takes an Event(type=..., payload=...), not {type(event).__name__}.")
         await anyio.lowlevel.checkpoint()
         await self._fabric.emit(event)
 

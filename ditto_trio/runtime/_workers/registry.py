@@ -9,7 +9,7 @@ from typing import Any
 from ditto_trio._support.nodes import as_node_type
 from ditto_trio._support.rules import LIMIT
 from ditto_trio._support.waiting import wait_despite_cancel
-from ditto_trio.contracts import ConfigError, GraphError, NodeType, RuntimeClosedError
+from ditto_trio.contracts import ConfigError, MisuseError, NodeType, RuntimeClosedError
 
 from .._core.branch import enclosing_branches
 from .._core.lifecycle import Engine
@@ -59,7 +59,7 @@ class WorkerHandle:
     async def close(self) -> None:
         """Unregister, wait for the calls in flight, and dispose, once. Raises what disposing raised."""
         if any(b.step and b.step.replica is self._replica for b in enclosing_branches(self._engine)):
-            raise GraphError(
+            raise MisuseError(
                 "A worker's close() waits for its handlers, so they cannot wait for it. Call unregister().",
                 code="CLOSE_FROM_INSIDE",
             )
@@ -86,7 +86,7 @@ class Registry:
 
     def install(self, transport: Transport) -> None:
         if self.transports.setdefault(transport.id, transport) is not transport:
-            raise GraphError(f"Two transports have the id {transport.id!r}.")
+            raise MisuseError(f"Two transports have the id {transport.id!r}.")
 
     def uninstall(self, transport: Transport) -> None:
         if self.transports.get(transport.id) is transport:
@@ -96,7 +96,7 @@ class Registry:
         self, definition: WorkerDefinition, id: str | None, services: RuntimeServices | None
     ) -> WorkerHandle:
         if not isinstance(definition, WorkerDefinition):
-            raise GraphError(
+            raise MisuseError(
                 f"Expected what define_worker or create_..._worker() returns, not {definition!r}."
             )
         if not isinstance(services, RuntimeServices | None):
@@ -141,15 +141,15 @@ class Registry:
         concurrency: float | None,
     ) -> WorkerHandle:
         if transport_id not in self.transports:
-            raise GraphError(
+            raise MisuseError(
                 f"No transport has the id {transport_id!r}. Pass it in Runtime(transports=[...])."
             )
         if (address.host_id, address.process_id) == (self.host_id, self.process_id):
-            raise GraphError(
+            raise MisuseError(
                 f"Worker {address.worker_id!r} is not remote: it has this runtime's host and process."
             )
         if isinstance(capabilities, str | NodeType):
-            raise GraphError(f"capabilities must be a list: write [{capabilities!r}].")
+            raise MisuseError(f"capabilities must be a list: write [{capabilities!r}].")
         nodes: Mapping[str, NodeType[Any, Any]] = {str(node): as_node_type(node) for node in capabilities}
         replica = Replica(
             address=address,

@@ -18,7 +18,7 @@ from typing import Any
 import anyio
 
 from ditto_trio._support.wakeup import Wakeup
-from ditto_trio.contracts import GraphError, NodeType, NoWorkerAvailableError
+from ditto_trio.contracts import MisuseError, NodeType, NoWorkerAvailableError
 
 from .replica import Replica
 
@@ -50,9 +50,9 @@ class Router:
 
     def check_id_is_free(self, id: str) -> None:
         if not isinstance(id, str) or not id.strip():
-            raise GraphError(f"A worker's id must be a non-blank string, not {id!r}.")
+            raise MisuseError(f"A worker's id must be a non-blank string, not {id!r}.")
         if id in self.replicas:
-            raise GraphError(f"A worker with the id {id!r} is registered already.")
+            raise MisuseError(f"A worker with the id {id!r} is registered already.")
 
     def add(self, replica: Replica) -> None:
         self.check_id_is_free(replica.address.worker_id)
