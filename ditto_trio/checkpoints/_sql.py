@@ -102,16 +102,16 @@ class SqlCheckpointStore(CheckpointStore, ABC):
 
         return any(name == created for created, _ in self._created) or await self.query(look)
 
-    async def query(self, body: Callable[[Sql], T]) -> T:
-        """Call `body(sql)` in a thread, on one snapshot of the database."""
-        return await self._database.read(lambda db: body(partial(self._execute, db)))
+    async def query(self, fn: Callable[[Sql], T]) -> T:
+        """Call `fn(sql)` in a thread, on one snapshot of the database."""
+        return await self._database.read(lambda db: fn(partial(self._execute, db)))
 
-    async def transact(self, body: Callable[[Sql], T]) -> T:
-        """Call `body(sql)` in a thread, as one short transaction. After a conflict it may be called again."""
-        return await self._write(lambda db: body(partial(self._execute, db)))
+    async def transact(self, fn: Callable[[Sql], T]) -> T:
+        """Call `fn(sql)` in a thread, as one short transaction. After a conflict it may be called again."""
+        return await self._write(lambda db: fn(partial(self._execute, db)))
 
-    async def listen(self, channel: str, hear: Callable[[str], None]) -> NoReturn:
-        """Give `hear` the notifications on `channel`, until cancelled. SQLite has none, so poll as well."""
+    async def listen(self, channel: str, listener: Callable[[str], None]) -> NoReturn:
+        """Give `listener` the notifications on `channel`, until cancelled. SQLite has none, so poll too."""
         while True:
             await anyio.sleep_forever()
 
@@ -182,7 +182,8 @@ class SqlCheckpointStore(CheckpointStore, ABC):
     ) -> Set[str]:
         """Make a write for each `(run_id, owner, entries)` in one transaction, and give the ids written to.
 
-        It leaves out runs whose claim is lost and, unless told to `wait`, those that another is changing.
+        This is for job queues. It leaves out runs whose claim is lost and, unless told to `wait`, those
+        that another is changing.
         """
 
         def write(sql: Sql, run_id: str, owner: str, entries: Mapping[str, str | None]) -> bool:

@@ -2,7 +2,8 @@
 
 Invariants:
 
-1. Nothing waits for company. A batch is whatever has gathered while the one before it was being stored.
+1. No timer waits for company. A batch is whatever has gathered while the one before it was being stored,
+   and in the few turns of the event loop that follow.
 2. A batch is only a shortcut. What it leaves out or fails to store, each caller then stores alone. So one
    locked row or one bad value holds up no other run.
 3. A caller does not leave while its item is on its way, even if cancelled, so its writes stay in order.
@@ -21,6 +22,17 @@ from ditto_trio.checkpoints import CheckpointError
 T = TypeVar("T")
 
 _LARGEST_BATCH = 100
+_QUIET_TURNS, _MOST_TURNS = 5, 30
+
+
+async def gather(count: Callable[[], int]) -> None:
+    """Let other tasks run until `count()` stops changing. Runs that began together then stay together."""
+    counts = [count()]
+    while len(counts) <= _QUIET_TURNS or (
+        counts[-1 - _QUIET_TURNS] != counts[-1] and len(counts) < _MOST_TURNS
+    ):
+        await anyio.lowlevel.cancel_shielded_checkpoint()
+        counts.append(count())
 
 
 @dataclass(slots=True, eq=False)
@@ -56,9 +68,12 @@ class Batches(Generic[T]):
 
     async def _lead(self) -> None:
         """Store the oldest requests, of which the caller's is the first. Then name the next to do so."""
-        batch = [self._waiting.pop(run_id) for run_id in [*self._waiting][:_LARGEST_BATCH]]
+        batch = [self._waiting.pop(next(iter(self._waiting)))]
         stored: Container[str] = ()
         try:
+            await gather(lambda: len(self._waiting))
+            others = [run_id for run_id in self._waiting if run_id != batch[0].run_id]
+            batch += map(self._waiting.pop, others[:_LARGEST_BATCH])
             with suppress(CheckpointError):
                 stored = await self._store([request.item for request in batch])
         finally:

@@ -74,7 +74,7 @@ class JobError(CheckpointError):
 class Ticket:
     """A run or a schedule that a worker should visit after `wait` seconds, which may be `math.inf`.
 
-    The worker must have the job `name`, at `version` unless that is `None`.
+    The worker must have the job `name`, at `version` unless that is `None`. Only a `Dispatcher` sees these.
     """
 
     kind: Literal["run", "schedule"]
@@ -85,7 +85,7 @@ class Ticket:
 
 
 class Dispatcher(Protocol):
-    """Another system, such as Temporal, that decides when and where runs go on.
+    """For those who write a back end: a system, such as Temporal, that decides when and where runs go on.
 
     The store still holds the truth, so a visit too many is harmless. `name` marks this dispatcher's runs.
     """

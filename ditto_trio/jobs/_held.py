@@ -129,6 +129,7 @@ class HeldRuns:
     def __init__(self, table: Table, lease: float) -> None:
         self.runs: set[HeldRun] = set()
         self.watch = Chore("look for stops", min(_STOP_POLL_INTERVAL, lease / 6), self._look)
+        self._watching = anyio.Lock()
         self.table = table
         self.lease = lease
         self.writes = Batches[tuple[str, str, Mapping[str, str | None]]](
@@ -142,8 +143,14 @@ class HeldRuns:
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
+        """Watch during a block. Of several blocks, one watches for all, and the next takes over from it."""
+
+        async def take_a_turn() -> None:
+            async with self._watching:
+                await self.watch.repeat()
+
         async with anyio.create_task_group() as group:
-            group.start_soon(self.watch.repeat)
+            group.start_soon(take_a_turn)
             yield
             group.cancel_scope.cancel()
 

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Literal, Self, TypeVar, get_args, overload
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -53,6 +54,7 @@ class JobQueue:
         self._store = store
         self._dispatcher = dispatcher
         self._table = Table(store, "sql" if dispatcher is None else dispatcher.name)
+        self._driven: WeakValueDictionary[float, HeldRuns] = WeakValueDictionary()  # by their lease
 
     async def __aenter__(self) -> Self:
         """Create the tables now. This queue needs no `async with`, but those of other back ends do."""
@@ -157,21 +159,22 @@ class JobQueue:
         create: bool = True,
         before_write: Callable[[], Awaitable[object]] | None = None,
     ) -> AsyncIterator[DrivenRun]:
-        """Claim a run for the length of a block, to drive it yourself. No worker ever takes it up.
+        """Claim a run for the length of a block, for a server that drives it itself. No worker takes it up.
 
         It can be listed, answered and stopped like any job, and `stop` waits for the end of the block.
         Raises RUN_IN_USE while another has the run, and `RunStoppedError` once it has been stopped.
         `before_write()` is awaited before the checkpoint stores anything, and so before any step starts.
         """
         self._checkpoint(run_id)
-        table = Table(self._store, "caller")
-        held = HeldRuns(table, _LEASE.check("lease", lease))
-        run = held.add(await claim_for_caller(table, run_id, NAME.check("name", name), lease, create))
+        held = self._driven.get(_LEASE.check("lease", lease)) or HeldRuns(Table(self._store, "caller"), lease)
+        self._driven[lease] = held
+        run = held.add(await claim_for_caller(held.table, run_id, NAME.check("name", name), lease, create))
         run.before_write = before_write
         try:
             async with kept(held.watched()):
                 yield DrivenRun(run.checkpoint(), run.signal)
         finally:
+            held.runs.remove(run)
             status = run.released_as or run.claimed.status
             ending = Ending("queued" if status == "interrupted" or status == "running" else status)
             await run_despite_cancel(lambda: run.give_back(ending))

@@ -22,6 +22,7 @@ from ditto_trio.runtime import Runtime
 
 from . import _schedules
 from ._attempt import Attempt
+from ._batches import gather
 from ._claims import Wanted, any_due, claim_due
 from ._contracts import Dispatcher, Ticket
 from ._held import POLL_INTERVALS, Chore, HeldRun, HeldRuns, logger
@@ -115,6 +116,8 @@ class Worker:
             intake.cancel_scope.cancel()
 
     async def _claim(self, attempts: TaskGroup) -> None:
+        if self._backlog:
+            await gather(lambda: len(self._held.runs))
         wanted = self._wanted(self._concurrency - len(self._held.runs))
         if not wanted.limit or self._runtime.state != "open":
             return

@@ -5,6 +5,7 @@
 DBOS_PYTHON names an interpreter that has `dbos`; by default it is this one. Both sides use one server, with
 fsync on, and take turns. The runs have three steps and are queued beforehand. A rate is taken from the first
 tenth of them to the last, so that no start-up counts, and each side is shown at the best of its settings.
+RUNS, ROUNDS, WORKERS and CONCURRENCY in the environment change the sizes. It needs Linux's /proc.
 """
 
 import os
@@ -107,6 +108,14 @@ def new_database():
     return server.dsn.removesuffix("postgres") + name
 
 
+def cpu_time(processes):
+    """Give the seconds of CPU that these processes have used. Other load disturbs this less."""
+    stats = [
+        Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split() for process in processes
+    ]
+    return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
+
+
 async def rate(side, style, concurrency, count):
     dsn = new_database()
     if side == "DBOS":
@@ -117,12 +126,13 @@ async def rate(side, style, concurrency, count):
                 await jobs.start("three", number)
     samples = []
     with psycopg.connect(dsn, autocommit=True) as connection:
-        async with workers(side, dsn, style, concurrency, count):
+        async with workers(side, dsn, style, concurrency, count) as processes:
             while not samples or samples[-1][0] < RUNS:
                 await anyio.sleep(0.05)
                 (done,) = connection.execute(FINISHED[side]).fetchone()
-                samples += [(done, time.monotonic())] * (done >= RUNS / 10)
-    return (samples[-1][0] - samples[0][0]) / (samples[-1][1] - samples[0][1])
+                samples += [(done, time.monotonic(), cpu_time(processes))] * (done >= RUNS / 10)
+    runs, seconds, cpu = (last - first for first, last in zip(samples[0], samples[-1], strict=True))
+    return runs / seconds, 1000 * cpu / runs
 
 
 async def throughput():
@@ -133,9 +143,11 @@ async def throughput():
         for _ in range(ROUNDS):
             for setting, found in rates.items():
                 found.append(await rate(*setting, count))
-        medians = {setting: statistics.median(found) for setting, found in rates.items()}
+        medians = {key: statistics.median(rate for rate, _ in found) for key, found in rates.items()}
         for (side, style, concurrency), median in sorted(medians.items()):
-            print(f"{count} worker(s), {side}, {style}, {concurrency} at a time: {median:.0f} runs/s")
+            cpu = statistics.median(cpu for _, cpu in rates[side, style, concurrency])
+            what = f"{count} worker(s), {side}, {style}, {concurrency} at a time"
+            print(f"{what}: {median:.0f} runs/s, {cpu:.1f} ms of worker CPU a run")
         best = [max(median for setting, median in medians.items() if setting[0] == side) for side in sides]
         print(
             f"{count} worker(s), best against best: {best[0] / best[1]:.2f}x" if has_dbos else "No DBOS.",

@@ -273,6 +273,21 @@ async def test_a_stop_cancels_steps_after_its_grace_and_owns_up_to_a_remote_one_
     assert len(await desk.jobs.list_runs(status="stopped")) == 2
 
 
+async def test_stops_still_reach_a_driven_run_when_the_block_that_watched_for_it_has_ended(desk):
+    async def second():
+        with pytest.raises(RunStoppedError):
+            async with desk.jobs.drive("turn", "second") as run:
+                await durable.run(CHAIN, checkpoint=run.checkpoint, signal=run.signal)
+
+    durable = DurableRun(desk.store)
+    durable.script("a", gate := Gate("never"))
+    async with anyio.create_task_group() as group:
+        async with desk.jobs.drive("turn", "first"):
+            group.start_soon(second)
+            await gate.started.wait()
+        await desk.jobs.stop("second", 0)
+
+
 async def test_a_run_that_its_caller_drives_can_be_answered_and_stopped_but_no_worker_takes_it(desk):
     async def turn(id):
         async with desk.jobs.drive("chain", id, before_write=saves) as run:

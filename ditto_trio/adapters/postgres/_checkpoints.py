@@ -68,10 +68,10 @@ class PostgresCheckpointStore(SqlCheckpointStore):
         self._pool = Pool(dsn, _FORMAT, CheckpointError, max_connections=max_connections)
         super().__init__(self._pool)
 
-    async def listen(self, channel: str, hear: Callable[[str], None]) -> NoReturn:
-        """Give `hear` each payload that `pg_notify` sends on `channel`, on a connection of its own."""
+    async def listen(self, channel: str, listener: Callable[[str], None]) -> NoReturn:
+        """Give `listener` each payload that `pg_notify` sends on `channel`, until cancelled."""
         while True:
-            await self._pool.listen(channel, hear)
+            await self._pool.listen(channel, listener)
             await anyio.sleep(_LISTEN_AGAIN_AFTER)
 
     async def write_many(
