@@ -17,7 +17,7 @@ from ._contracts import ToolError
 Effect: TypeAlias = Literal["read", "write", "execute", "network"]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, kw_only=True, eq=False)
 class RegisteredTool:
     """A tool with a hand-written JSON Schema. `@tool` makes one from a function.
 
