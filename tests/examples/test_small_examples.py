@@ -25,6 +25,25 @@ PORTABLE = {
         "closed after 1 visits",
         "closed after 2 visits",
     ],
+    "fan_out": [
+        "{'frame': 45, 'wheel': 45, 'bell': 36}",
+        "[('cancelled', 3), ('failed', 3), ('succeeded', 9)]",
+    ],
+    "clarification": ["For how many people?", "A table for four, then."],
+    "model_made_plan": [
+        "sent back a plan of 2 tasks",
+        "By time: the train takes 3 h, and the bus takes 5 h.",
+    ],
+    "edited_continuation": ["draft: It is late. Too bad.", "sent: It is late, and we are sorry."],
+    "human_handoff": [
+        "agent: We open at nine.",
+        "handed over: {'summary': 'Says that order 7 caught fire.'}",
+        "staff: Unplug it. We will collect it today.",
+    ],
+    "web_search": [
+        "sent back for citing https://moon.example/made-up",
+        "The Moon. https://sea.example/tides",
+    ],
 }
 EMBEDDED = {
     "embed_asyncio": ["timeout: cancelled", "cancel: cancelled"],
