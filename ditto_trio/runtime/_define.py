@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -15,7 +15,10 @@ from ._context import WorkerContext
 from ._describe.definition import NodeDefinition, WorkerDefinition
 
 # The keys are NodeTypes or names. Mapping is invariant in its key, so a union would refuse a dict of either.
-Nodes: TypeAlias = Mapping[Any, Callable[[Any, WorkerContext], Awaitable[Any]] | NodeDefinition]
+# No type can say that each value of a dict fits its own key, which is why there is the list as well.
+Nodes: TypeAlias = (
+    Mapping[Any, Callable[[Any, WorkerContext], Awaitable[Any]] | NodeDefinition] | Sequence[NodeDefinition]
+)
 
 
 def define_node(
@@ -47,8 +50,11 @@ def define_worker(
 ) -> WorkerDefinition:
     """Describe a worker.
 
-    `nodes` maps each node to an `async def handler(input, ctx)`. Routing reaches those in `expose` (all, by
-    default), and only `ctx.run` reaches the rest. `concurrency` limits the routed calls of each replica.
+    `nodes` maps each node to an `async def handler(input, ctx)`. For a type checker to hold each handler to
+    its node's types, give a list in its place: `[define_node(type, NODE, handler), ...]`.
+
+    Routing reaches the nodes in `expose` (all, by default), and only `ctx.run` reaches the rest.
+    `concurrency` limits the routed calls of each replica.
     `config` is shared by all replicas. `resources()` runs once for each, and returns `ctx.resources`, an
     awaitable of it, or an async context manager of it. `await dispose(resources)` runs once, after the
     replica's last call.
@@ -91,8 +97,13 @@ def extend_worker(
 
 
 def _own(worker_type: str, nodes: Nodes) -> dict[str, NodeDefinition]:
+    if isinstance(nodes, Sequence) and all(isinstance(each, NodeDefinition) for each in nodes):
+        nodes = _by_name(worker_type, nodes)
     if not isinstance(nodes, Mapping):
-        raise MisuseError(f"The nodes of worker {worker_type!r} must be a mapping: write {{NODE: handler}}.")
+        raise MisuseError(
+            f"The nodes of worker {worker_type!r} must be a mapping, like {{NODE: handler}}, "
+            "or a list of what define_node gives."
+        )
     owned = {}
     for key, value in nodes.items():
         definition = value if isinstance(value, NodeDefinition) else define_node(worker_type, key, value)
@@ -106,6 +117,15 @@ def _own(worker_type: str, nodes: Nodes) -> dict[str, NodeDefinition]:
             )
         owned[definition.node.name] = definition
     return owned
+
+
+def _by_name(worker_type: str, definitions: Sequence[NodeDefinition]) -> dict[str, NodeDefinition]:
+    named: dict[str, NodeDefinition] = {}
+    for definition in definitions:
+        if definition.node.name in named:
+            raise MisuseError(f"Worker {worker_type!r} lists {definition.node} twice.")
+        named[definition.node.name] = definition
+    return named
 
 
 def _exposed(

@@ -1,12 +1,11 @@
 """mypy accepts a right graph, and rejects each wrong line, and only those."""
 
-import re
-import subprocess
-import sys
+from tests.support.type_checks import assert_only_wrong_lines_are_flagged
 
 PROGRAM = """
 from typing import assert_type
-from ditto_trio import START, Graph, NodeType, Plan, Runtime, Step, WorkerContext, define_node, optional
+from ditto_trio import START, Graph, NodeType, Plan, Runtime, Step, WorkerContext, optional
+from ditto_trio import define_node, define_worker, extend_worker
 
 COUNT = NodeType("TEXT.COUNT", str, int)
 SPELL = NodeType("NUMBER.SPELL", int, str)
@@ -26,8 +25,22 @@ base.node("x", COUNT, [], lambda text, _: len(text))  # wrong: the bind gives an
 async def length(text: str, ctx: WorkerContext) -> int:
     return len(text)
 
-define_node("TEXT", COUNT, length)
-define_node("TEXT", SPELL, length)  # wrong: the handler is for another node
+async def digits(number: int, ctx: WorkerContext) -> str:
+    return str(number)
+
+async def shout(text: str, ctx: WorkerContext) -> str:
+    return text.upper()
+
+def plain(text: str, ctx: WorkerContext) -> int:
+    return len(text)
+
+worker = define_worker("T", nodes=[define_node("T", COUNT, length), define_node("T", SPELL, digits)])
+define_worker("T", nodes={COUNT: length, SPELL: digits, "TEXT.SHOUT": shout})
+define_worker("T", nodes=[define_node("T", SPELL, shout)])  # wrong: the handler takes a str
+define_worker("T", nodes=[define_node("T", COUNT, shout)])  # wrong: the handler gives a str
+extend_worker(worker, nodes=[define_node("T", SPELL, length)])  # wrong: the handler is for another node
+define_worker("T", nodes=[length])  # wrong: no node is named
+define_worker("T", nodes={COUNT: plain})  # wrong: it is not async
 
 async def total(plan: Plan, text: str) -> int:
     return (await plan.run(good, text))[again]
@@ -46,15 +59,6 @@ async def main(runtime: Runtime) -> None:
 """
 
 
-def test_mypy_rejects_a_wrong_bind_a_wrong_run_input_and_a_wrong_use_of_a_result(tmp_path, pytestconfig):
+def test_mypy_rejects_a_wrong_bind_a_wrong_run_input_and_a_wrong_use_of_a_result(tmp_path):
     (program := tmp_path / "program.py").write_text(PROGRAM)
-    report = subprocess.run(
-        [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "--config-file=", program],
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    ).stdout
-    flagged = {int(line) for line in re.findall(r"program\.py:(\d+): error", report)}
-    assert flagged == {number for number, line in enumerate(PROGRAM.splitlines(), 1) if "# wrong" in line}, (
-        report
-    )
+    assert_only_wrong_lines_are_flagged("mypy", program)

@@ -1,4 +1,4 @@
-"""Holding a type checker's complaints against the lines of a program that end in "# wrong"."""
+"""Holding a type checker's complaints against the lines of a program that are marked "# wrong"."""
 
 import re
 import subprocess
@@ -16,4 +16,4 @@ def assert_only_wrong_lines_are_flagged(checker, program):
     report = subprocess.run([*command, program], cwd=ROOT, capture_output=True, text=True).stdout
     flagged = {int(line) for line in re.findall(rf"{program.name}:(\d+):[\d -]+error", report)}
     lines = enumerate(program.read_text().splitlines(), 1)
-    assert flagged == {number for number, line in lines if line.endswith("# wrong")}, report
+    assert flagged == {number for number, line in lines if "# wrong" in line}, report
