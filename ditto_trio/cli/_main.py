@@ -7,6 +7,8 @@ the parsed arguments. That function imports whatever is slow to import, and rais
 import argparse
 import importlib
 import importlib.util
+import os
+import select
 import sys
 from collections.abc import Sequence
 
@@ -34,13 +36,27 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and give its exit status: 0, 1 after an error, or 130 after Ctrl-C."""
+    """Run the command, and give its exit status: 0, 1 after an error, 130 after Ctrl-C, or 141 if cut off."""
     arguments = build_parser().parse_args(argv)
     try:
         arguments.run(arguments)
+        sys.stdout.flush()
     except DittoError as error:
         print("ditto-trio:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        if not _reader_has_gone():
+            raise
+        # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0
+
+
+def _reader_has_gone() -> bool:
+    """Tell a closed standard output from a broken pipe of some tool's own."""
+    output = select.poll()
+    output.register(1, select.POLLERR | select.POLLHUP)
+    return bool(output.poll(0))
