@@ -1,22 +1,40 @@
 """Everything that users may rely on. `python -m tests.test_public_api` rewrites the snapshot."""
 
+import ast
 import dataclasses
 import hashlib
 import importlib
 import inspect
 import pkgutil
 import re
+import ssl
+import typing
 from pathlib import Path
 
+import anyio
+import httpx
+
 import ditto_trio
-from ditto_trio import DittoError, NodeType
+from ditto_trio import Agent, DittoError, NodeType, chat
+from ditto_trio.checkpoints import SqliteCheckpointStore
 from ditto_trio.cli._main import build_parser
+from ditto_trio.testing import ScriptedProvider
 from ditto_trio.transports._http_server import _METHODS
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 # Users get these from us, and never call their constructors.
 MADE_BY_US = {"McpConnection", "Plan", "RemoteTransport", "Results", "Stream", "Trajectory"}
-MADE_BY_US |= {"WorkerContext", "WorkerHandle"}
+MADE_BY_US |= {"WorkerContext", "WorkerHandle", "AgentStream", "FunctionTool", "Needs", "OpenAgentFile"}
+MADE_BY_US |= {"DrivenRun", "OpenConversation", "SqlCheckpointStore", "StepSpec", "StopAdvice"}
+# Its docstring says that it may change, so only its names are listed.
+PROVISIONAL = "ditto_trio.agents.lowlevel"
+# Types in public signatures that a user has no need to name.
+UNNAMED = (
+    "ditto_trio._support.settings.",  # the sections of a RuntimeConfig, which are only read
+    "ditto_trio.runtime._durable.Checkpointer",  # what the runtime sees of a Checkpoint
+    "ditto_trio.workers.interaction._functions._",  # the members of ToolLike, which is exported
+    "ditto_trio.workers.interaction._signature.Signature",  # how a FunctionTool calls its function
+)
 PROTOCOL_METHODS = {"__call__", "__aenter__", "__aiter__", "__and__", "__getitem__"}
 
 
@@ -65,9 +83,11 @@ def python_api():
     for package in packages():
         for key in sorted(package.__all__):
             name, value = f"{package.__name__}.{key}", getattr(package, key)
-            ours = getattr(value, "__module__", "").startswith("ditto_trio.")
+            ours = is_ours(value)
             if ours and seen.setdefault(id(value), name) != name:
                 yield f"{name} is {seen[id(value)]}"
+            elif package.__name__ == PROVISIONAL:
+                yield name
             elif isinstance(value, NodeType):
                 yield f"{name} = {value!r}"
             elif ours and inspect.isclass(value):
@@ -96,13 +116,78 @@ def stored_formats():
         yield f"format {path.relative_to(SNAPSHOT.parent)} sha256={digest}"
 
 
+async def chat_routes():
+    """Ask the app for each path that can be made of the words in its source, and give those that it knows."""
+    tree = ast.parse(inspect.getsource(inspect.getmodule(chat.create_chat_app)))
+    constants = {str(node.value) for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    words = sorted(word for word in constants if re.fullmatch(r"[a-z][a-z.-]*", word))
+    routes, paths = [], ["/", *(f"/{word}" for word in words), *(f"/{word}/ID" for word in words)]
+    async with SqliteCheckpointStore(":memory:") as store:
+        app = httpx.ASGITransport(chat.create_chat_app(Agent(ScriptedProvider()), store=store))
+        async with httpx.AsyncClient(transport=app, base_url="http://localhost") as client:
+            for path in paths:
+                for method in "GET", "POST", "PUT", "PATCH", "DELETE":
+                    reply = await client.request(method, path, json={})
+                    if reply.status_code != 405 and "no such route" not in reply.text:
+                        routes.append(f"chat route {method} {path}")
+                        if method == "GET" and path.endswith("/ID"):
+                            paths += [f"{path}/{word}" for word in words]
+    return routes
+
+
+def annotated(name, value):
+    """Give a public function, or a public class and the methods of it that a user calls."""
+    yield name, value
+    if inspect.isclass(value):
+        for key, member in inspect.getmembers_static(value):
+            function = getattr(member, "fget", getattr(member, "__func__", member))
+            called = key in PROTOCOL_METHODS or (key == "__init__" and name not in MADE_BY_US)
+            if inspect.isfunction(function) and is_ours(function) and (called or not key.startswith("_")):
+                yield f"{name}.{key}", function
+
+
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith("ditto_trio.")
+
+
+def classes_in(hint):
+    if inspect.isclass(outer := typing.get_origin(hint) or hint):
+        yield outer
+    for inner in hint if isinstance(hint, list) else typing.get_args(hint):
+        yield from classes_in(inner)
+
+
+def unexported_types():
+    exported = [(name, getattr(each, name), each.__name__) for each in packages() for name in each.__all__]
+    known = {id(value) for _, value, _ in exported}
+    for name, value, package in exported:
+        if (
+            package != PROVISIONAL
+            and is_ours(value)
+            and (inspect.isclass(value) or inspect.isfunction(value))
+        ):
+            for place, thing in annotated(name, value):
+                lazy = None if inspect.isclass(thing) else {"httpx": httpx, "ssl": ssl}
+                hints = typing.get_type_hints(thing, localns=lazy)
+                for cls in classes_in([hint for key, hint in hints.items() if not key.startswith("_")]):
+                    if is_ours(cls) and id(cls) not in known:
+                        yield place, f"{cls.__module__}.{cls.__name__}"
+
+
 def public_api():
     routes = [f"route {method} {path}" for path, method in _METHODS.items()]
+    routes += anyio.run(chat_routes)
     return [*python_api(), *command_line(build_parser()), *routes, *stored_formats()]
 
 
 def test_the_public_api_is_the_snapshot():
     assert public_api() == SNAPSHOT.read_text("utf-8").splitlines()
+
+
+def test_every_type_in_a_public_signature_is_exported():
+    found = set(unexported_types())
+    assert {(place, name) for place, name in found if not name.startswith(UNNAMED)} == set()
+    assert [excuse for excuse in UNNAMED if not any(name.startswith(excuse) for _, name in found)] == []
 
 
 def test_every_public_class_and_function_has_a_docstring():
