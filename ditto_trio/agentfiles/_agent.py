@@ -4,9 +4,12 @@ import hashlib
 import json
 import math
 import os
+import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
+from ditto_trio._support.waiting import in_thread
 from ditto_trio.contracts import GraphError, JsonValue, LoopLimitError, NodeType, to_json
 from ditto_trio.runtime import Graph, Plan, WorkerInfo
 
@@ -46,7 +49,7 @@ class AgentFile:
         self._leaves = [
             node for graph in definition.graphs.values() for node in graph.nodes.values() if node.type
         ]
-        self._node_types = tuple(dict.fromkeys(node.type for node in self._leaves))
+        self._node_names = tuple(dict.fromkeys(node.type for node in self._leaves))
         self._compiled = _Compiled(definition, [])
         self._bindings = {name: self._bindings_of(name) for name in definition.bindings}
         top.raise_faults()
@@ -60,9 +63,9 @@ class AgentFile:
         return self._definition.id
 
     @property
-    def node_types(self) -> tuple[str, ...]:
+    def node_names(self) -> tuple[str, ...]:
         """The names of the nodes that workers must provide."""
-        return self._node_types
+        return self._node_names
 
     @property
     def workers(self) -> tuple[WorkerEntry, ...] | None:
@@ -71,7 +74,7 @@ class AgentFile:
         return None if workers is None else tuple(workers.values())
 
     def graph(self, name: str = "main") -> Graph[JsonValue]:
-        """Give a graph with its subgraphs and local loops unrolled, to look at or to draw with a record."""
+        """Give a graph with its subgraphs and local loops unrolled, to look at or to draw. It blocks."""
         return self._compiled.unrolled(self._known(name)).graph
 
     def render_mermaid(self) -> str:
@@ -89,14 +92,15 @@ class AgentFile:
         )
 
     async def _run(self, plan: Plan, digest: str, input: JsonValue, only: str | None) -> JsonValue:
-        types = [plan.node_type(name) for name in self._node_types]
+        types = [plan.node_type(name) for name in self._node_names]
         if not self._compiled.suits(types):
             self._compiled = _Compiled(self._definition, types)
         compiled = self._compiled
-        self._check_workers(plan.workers(), only)
+        leaves = self._leaves if only is None else (await compiled.ready(only)).leaves.values()
+        self._check_workers(plan.workers(), leaves, only)
 
         async def run_graph(name: str, input: JsonValue) -> JsonValue:
-            unrolled = compiled.unrolled(name)
+            unrolled = await compiled.ready(name)
             pins = {step: worker.value for step, (_, worker) in self._bindings.get(name, {}).items()}
             return unrolled.output(input, await plan.run(unrolled.graph, input, workers=pins))
 
@@ -120,13 +124,10 @@ class AgentFile:
         workers = {id: table.get(id) or table.get(id.partition("#")[0]) for id in leaves}
         return {id: (leaves[id], worker) for id, worker in workers.items() if worker}
 
-    def _check_workers(self, workers: Iterable[WorkerInfo], only: str | None) -> None:
+    def _check_workers(self, workers: Iterable[WorkerInfo], leaves: Iterable[Node], only: str | None) -> None:
         """Refuse a run that would fail halfway for want of a worker."""
         able = {worker.address.worker_id: set(worker.capabilities) for worker in workers}
         provided = set().union(*able.values())
-        leaves = (
-            self._leaves if only is None else dict.fromkeys(self._compiled.unrolled(only).leaves.values())
-        )
         problems = {
             node.place: f"No worker provides {node.type}." for node in leaves if node.type not in provided
         }
@@ -149,14 +150,20 @@ class _Compiled:
         self._definition = definition
         self._types = {type.name: type for type in types}
         self._graphs: dict[str, Unrolled] = {}
+        self._unrolling = threading.Lock()  # so that first runs that start together do the work once
 
     def suits(self, types: Sequence[NodeType[Any, Any]]) -> bool:
         return _inputs_of(types) == _inputs_of(self._types.values())
 
     def unrolled(self, name: str) -> Unrolled:
-        if name not in self._graphs:
-            self._graphs[name] = Unrolled(self._definition, name, self._types)
+        with self._unrolling:
+            if name not in self._graphs:
+                self._graphs[name] = Unrolled(self._definition, name, self._types)
         return self._graphs[name]
+
+    async def ready(self, name: str) -> Unrolled:
+        """As `unrolled`, but off the event loop, since a graph near the limits takes seconds."""
+        return self._graphs.get(name) or await in_thread(partial(self.unrolled, name))
 
 
 def _inputs_of(types: Iterable[NodeType[Any, Any]]) -> list[object]:

@@ -3,10 +3,10 @@
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, NotRequired, TypedDict, Unpack
 
-import anyio.to_thread
-
+from ditto_trio._support.waiting import in_thread
 from ditto_trio.config import RuntimeConfig, load_config
 from ditto_trio.contracts import ConfigError, JsonValue
 from ditto_trio.runtime import RunOptions, Runtime, RuntimeServices, WorkerDefinition
@@ -24,7 +24,7 @@ class WorkerWithServices(TypedDict):
     services: NotRequired[RuntimeServices | None]
 
 
-class DeployedAgent:
+class OpenAgentFile:
     """What `open_agent_file` gives: the `file`, and the open `runtime` that holds its workers."""
 
     def __init__(self, file: AgentFile, runtime: Runtime) -> None:
@@ -50,21 +50,21 @@ async def open_agent_file(
     workers: Mapping[str, WorkerDefinition | WorkerWithServices] | None = None,
     service_profiles: Mapping[str, RuntimeServices] | None = None,
     **runtime_options: Any,
-) -> AsyncIterator[DeployedAgent]:
+) -> AsyncIterator[OpenAgentFile]:
     """Read a file, and start a runtime for it that closes with the block.
 
     The file's `deployment.workers` picks from `workers` by `use`, and from `service_profiles` by `services`.
     Without that list, each of `workers` is registered under its key. Without `config=`, the configuration
     is that of the environment and, if there is one, of `./ditto.yaml`.
     """
-    file = path if isinstance(path, AgentFile) else await anyio.to_thread.run_sync(load_agent_file, path)
+    file = path if isinstance(path, AgentFile) else await in_thread(partial(load_agent_file, path))
     replicas = _replicas(file, {} if workers is None else workers, service_profiles or {})
     if runtime_options.get("config") is None:
-        runtime_options["config"] = await anyio.to_thread.run_sync(_local_config)
+        runtime_options["config"] = await in_thread(_local_config)
     async with Runtime(**runtime_options) as runtime:
         for id, worker in replicas.items():
             await runtime.register(worker["definition"], id, worker.get("services"))
-        yield DeployedAgent(file, runtime)
+        yield OpenAgentFile(file, runtime)
 
 
 def _local_config() -> RuntimeConfig:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ditto_trio._support.contract import ABSENT, DURATION_FIELDS, Contract, JsonValue, wire_name
-from ditto_trio._support.nulls import MayBeNull
+from ditto_trio._support.nulls import MayBeNull, null_field
 from ditto_trio._support.text import well_formed
 
 from ._errors import ContractError
@@ -149,7 +149,7 @@ def _encode_contract(value: Any, kind: Any) -> JsonValue:
             # Rounded up, so that a short duration does not become "already over".
             item = math.ceil(round(_encode(item) * 1000, 6))
         encoded[wire] = item if type(item) is str else _encode(item)
-    if isinstance(value, MayBeNull) and (null := value.null_field()):
+    if isinstance(value, MayBeNull) and (null := null_field(value)):
         encoded[null] = None
     return encoded
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ditto_trio._support.terminal import printable
-from ditto_trio.contracts import GraphError, MisuseError
+from ditto_trio.contracts import MisuseError
 from ditto_trio.runtime import Graph, RunRecord
 
 # Each sets its text colour too, so that it reads the same on a light page and a dark one.
@@ -56,9 +56,9 @@ def _statuses(graph: Graph[Any], record: RunRecord) -> dict[str, str]:
     ids = {step.id for step in graph.steps}
     for run in reversed(record.graphs):
         if run.graph_id == graph.id and run.steps.keys() == ids:
-            status_of = {row.of: str(row.status) for row in record.summary().rows}
+            status_of = {row.record: str(row.status) for row in record.summary().rows}
             return {id: status_of[step] for id, step in run.steps.items()}
-    raise GraphError(
+    raise MisuseError(
         f"The record has no run of graph {graph.id!r}. Pass it as record= to the call that runs it."
     )
 

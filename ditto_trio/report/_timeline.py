@@ -43,7 +43,7 @@ def _hash(source: str) -> str:
 
 def _describe(record: RunRecord, payloads: bool) -> dict[str, Any]:
     run = record.summary()
-    number_of = {row.of: number for number, row in enumerate(run.rows)}
+    number_of = {row.record: number for number, row in enumerate(run.rows)}
     graph_of = {step: graph for graph in record.graphs for step in graph.steps.values()}
 
     def offset(moment: float | None) -> float | None:
@@ -53,7 +53,7 @@ def _describe(record: RunRecord, payloads: bool) -> dict[str, Any]:
         return None if error is None else vars(summarise(error, with_message=payloads))
 
     def particulars(row: SummaryRow) -> dict[str, Any]:
-        part = row.of
+        part = row.record
         if isinstance(part, PlanRecord):
             return {"ending": row.status, "error": error_of(part.error)}
         graph = part if isinstance(part, GraphRecord) else graph_of[part]

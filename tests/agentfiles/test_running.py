@@ -1,3 +1,4 @@
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from ditto_trio import (
     create_runtime_services,
     define_worker,
 )
-from ditto_trio.agentfiles import AgentFileError, open_agent_file
+from ditto_trio.agentfiles import AgentFileError, _agent, open_agent_file
 from ditto_trio.checkpoints import Checkpoint, CheckpointError, SqliteCheckpointStore
 from ditto_trio.jobs import JobQueue
 from ditto_trio.transports import open_worker_process
@@ -178,3 +179,19 @@ async def test_a_file_runs_as_a_job_on_a_worker_in_another_process(tmp_path, mon
             "items": [{"id": "m", "content": "tea"}]
         }
         group.cancel_scope.cancel()
+
+
+async def test_first_runs_that_start_together_unroll_a_graph_once_and_off_the_event_loop(monkeypatch):
+    threads, unroll = [], _agent.Unrolled
+
+    def watched(*arguments):
+        threads.append(threading.get_ident())
+        return unroll(*arguments)
+
+    monkeypatch.setattr(_agent, "Unrolled", watched)
+    async with open_agent_file(load(agent(graph(leaf("a")))), workers={"test": worker()}) as opened:
+        async with anyio.create_task_group() as group:
+            for _ in range(3):
+                group.start_soon(opened.run)
+    assert len(threads) == 1
+    assert threads != [threading.get_ident()]

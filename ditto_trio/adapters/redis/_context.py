@@ -13,7 +13,7 @@ from ditto_trio.workers.context import (
     ContextScope,
     StoredContext,
     scope_key,
-    state_conflict,
+    state_conflict_error,
 )
 
 from ._store import FORMAT, RedisStore, check_format, milliseconds
@@ -80,5 +80,5 @@ class RedisContextStore(RedisStore):
         stored = from_json(StoredContext, {"version": str(uuid.uuid4()), "context": context})
         args = (dump_json(expected_version), dump_json(to_json(stored)), milliseconds(self._ttl))
         if not await self._write(b"EVAL", _COMPARE_AND_SET, 1, self._prefix + scope_key(scope), *args):
-            raise state_conflict()
+            raise state_conflict_error()
         return stored

@@ -31,7 +31,7 @@ class SummaryRow(NamedTuple):
     A heading's `tokens` are those of all that is inside it.
     """
 
-    of: PlanRecord | GraphRecord | StepRecord
+    record: PlanRecord | GraphRecord | StepRecord
     depth: int
     name: str
     status: str | None

@@ -15,7 +15,9 @@ _NUMBERS = ("start", "took", "attempts", "tokens")
 def table_of(run: RunSummary) -> str:
     rows = [_cells(row, run.started_at) for row in run.rows]
     counts = Counter(
-        cells["status"] for cells, row in zip(rows, run.rows, strict=True) if isinstance(row.of, StepRecord)
+        cells["status"]
+        for cells, row in zip(rows, run.rows, strict=True)
+        if isinstance(row.record, StepRecord)
     )
     footer = run.verdict
     if run.stopped_at is not None:
@@ -34,7 +36,7 @@ def table_of(run: RunSummary) -> str:
 
 
 def _cells(row: SummaryRow, began: float) -> dict[str, str]:
-    part, start, end = row.of, row.started_at, row.ended_at
+    part, start, end = row.record, row.started_at, row.ended_at
     name = "  " * row.depth + row.name
     cells = {"step": f"{name}:", "status": f"({row.status})" if row.status else ""}
     if isinstance(part, GraphRecord):

@@ -22,7 +22,7 @@ from ._messages import to_messages
 from ._policy import ContextPolicy
 from ._rag import RagCandidate, create_rag_strategy
 from ._select import Selector
-from ._state import ContextStateStore, InMemoryContextStore, StoredContext, scope_key, state_conflict
+from ._state import ContextStateStore, InMemoryContextStore, StoredContext, scope_key, state_conflict_error
 from ._worker import create_context_worker
 
 __all__ = [
@@ -51,6 +51,6 @@ __all__ = [
     "create_context_worker",
     "create_rag_strategy",
     "scope_key",
-    "state_conflict",
+    "state_conflict_error",
     "to_messages",
 ]

@@ -53,7 +53,7 @@ def scope_key(scope: ContextScope) -> str:
     return f"scope:{digest(parts)}"
 
 
-def state_conflict() -> ContextError:
+def state_conflict_error() -> ContextError:
     """Give the error for a write that lost a race."""
     return ContextError(
         "The scope is not at the expected version: it was written meanwhile, or has expired. Nothing was "
@@ -90,7 +90,7 @@ class InMemoryContextStore:
         await anyio.lowlevel.checkpoint()
         key, version = scope_key(scope), str(uuid.uuid4())
         if self._read(key)[0] != expected_version:
-            raise state_conflict()
+            raise state_conflict_error()
         self._entries[key] = (time.monotonic() + self._ttl, version, to_json(context))
         if len(self._entries) > self._max_entries:
             self._entries.popitem(last=False)

@@ -28,7 +28,7 @@ from ._contracts import (
     decode,
 )
 from ._policy import Budget, ContextPolicy, TokenEstimator, chosen_settings, estimate_tokens, smaller_limit
-from ._state import ContextStateStore, InMemoryContextStore, ScopeQueue, StoredContext, state_conflict
+from ._state import ContextStateStore, InMemoryContextStore, ScopeQueue, StoredContext, state_conflict_error
 
 _Change = Callable[[Context], Awaitable[Context]]
 _EMPTY = Context(items=())
@@ -213,7 +213,7 @@ async def _get(store: ContextStateStore, scope: ContextScope, expected: str | No
         stored = decode(StoredContext, stored, code="INVALID_STATE", blame=blame)
         check_ids(stored.context, code="INVALID_STATE", blame=blame)
     if expected is not None and (stored is None or stored.version != expected):
-        raise state_conflict()
+        raise state_conflict_error()
     return stored
 
 

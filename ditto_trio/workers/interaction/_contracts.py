@@ -44,7 +44,7 @@ class _Result(MayBeNull):
 
     __slots__ = ()
 
-    def null_field(self: Any) -> str | None:
+    def _null_field(self: Any) -> str | None:
         empty = self.content is None and self.structured_content is None and self.references is None
         return "content" if empty and self.status == "success" else None
 
@@ -60,8 +60,8 @@ class _WrittenResult(_Result):
         object.__setattr__(self, "_has_content", "content" in fields or "structured_content" in fields)
         return self
 
-    def null_field(self) -> str | None:
-        return super().null_field() if getattr(self, "_has_content", True) else None
+    def _null_field(self) -> str | None:
+        return super()._null_field() if getattr(self, "_has_content", True) else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
+from ditto_trio._support.nulls import null_field
 from ditto_trio._support.text import well_formed
 from ditto_trio.contracts import (
     ContractError,
@@ -100,7 +101,7 @@ def observation_of(result: ExternalResult, *, max_chars: int | None = MAX_RESULT
         told = f"The approver changed the arguments to {json.dumps(edit, ensure_ascii=False)}."
         parts.append({"type": "text", "text": told})
     parts += map(with_media, as_parts(content))
-    if result.null_field() or structured is not None:
+    if null_field(result) or structured is not None:
         parts.append({"type": "json", "data": structured})
     parts += [{"type": "reference", "reference": to_json(each)} for each in result.references or ()]
     lone_text = len(parts) == 1 and parts[0]["type"] == "text" and isinstance(parts[0].get("text"), str)
