@@ -91,15 +91,17 @@ class Format1:
     async def _old_flow(self, track: Track, hint: object) -> str | None:
         flows, (history, *rest) = self._flows, clues_of(hint)
         request = fingerprint([track.key, [_FLOW, _old_fingerprint(rest[0] if rest else None)]])
-        near = [key for key in flows if _began_with(key, history, self._run.entries)]
-        key = next((key for key in flows if key.startswith(request)), None)
-        if key is None and flows and not track.is_unnamed():
-            if flows[0] not in near:
-                raise self._run.changed("a flow of its plan was begun with another prompt")
+        same_history = [key for key in flows if _began_with(key, history, self._run.entries)]
+        same_request = [key for key in flows if key.startswith(request)]
+        key = next((key for key in same_history if key in same_request), None)
+        if flows and not track.is_unnamed():
             key = flows[0]
-        elif key is None and flows:
+            if key not in (*same_history, *same_request):
+                raise self._run.changed("a flow of its plan was begun with another prompt")
+        elif flows and key is None:
+            look_alikes, near = track.replay.groups.look_alikes, same_history or same_request
             with track.stoppable():
-                key = await track.replay.groups.look_alikes.resolve_doubt(flows, _FLOW, lambda: True, near)
+                key = await look_alikes.resolve_doubt(flows, _FLOW, lambda: True, near)
         if key is not None:
             flows.remove(key)
         return key

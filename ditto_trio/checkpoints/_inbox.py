@@ -1,5 +1,6 @@
 """What reaches an open run from outside: answers and messages. Anyone may store them at any time."""
 
+import functools
 import heapq
 import json
 import logging
@@ -20,6 +21,7 @@ from ._entries import Entries, Entry, is_loser
 logger = logging.getLogger("ditto_trio.checkpoints")
 
 _READ_TIMEOUT = 5.0
+_schema_of = functools.lru_cache(maxsize=256)(json_schema)
 
 
 async def read_added(store: CheckpointStore, run_id: str) -> dict[str, str]:
@@ -31,7 +33,7 @@ async def read_added(store: CheckpointStore, run_id: str) -> dict[str, str]:
 
 def terms_of(type: Any, timeout: float | None) -> Entry:
     """Give what another process needs to know to refuse a wrong answer, or a late one."""
-    terms: Entry = {} if type in (Any, object) else {"schema": json_schema(type)}
+    terms: Entry = {} if type in (Any, object) else {"schema": _schema_of(type)}
     return terms if timeout in (None, math.inf) else terms | {"deadline": time.time() + (timeout or 0)}
 
 

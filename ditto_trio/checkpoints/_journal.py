@@ -38,6 +38,7 @@ class PlanJournal:
         self._track = track
         self._run = track.run
         self._format_1 = format_1
+        self._graph: Graph[Any] | None = None
 
     def begin(self, plan: DurablePlan) -> None:
         self._track.begin(plan)
@@ -79,6 +80,11 @@ class PlanJournal:
 
     # Graphs
 
+    def _shape_of(self, graph: Graph[Any]) -> str:
+        if graph is not self._graph:  # loops and plans mostly run one graph again and again
+            self._graph, self._shape = graph, shape_of(graph)
+        return self._shape
+
     async def graph(
         self,
         graph: Graph[Any],
@@ -89,7 +95,7 @@ class PlanJournal:
     ) -> Results:
         track, run = self._track, self._run
         given = self._recognise(f"The input of graph {graph.id!r}", input, opaque=False)
-        request = Request(name=graph.id, description=[shape_of(graph), given], cleanup=cleanup)
+        request = Request(name=graph.id, description=[self._shape_of(graph), given], cleanup=cleanup)
         if track.strict and (plan := track.plan) is not None:
             look_alikes = track.replay.groups.look_alikes
             request.match = lambda keys: look_alikes.match_graph(keys, graph, input, plan.node_type)
@@ -308,7 +314,6 @@ class RootJournal(PlanJournal):
 
     _round: StoredGraph | None = None
     _rounds = 0
-    _graph: Graph[Any] | None = None
 
     def __init__(self, track: Track, format_1: Format1 | None) -> None:
         super().__init__(track, format_1)
@@ -317,13 +322,12 @@ class RootJournal(PlanJournal):
         self._last_round = max(self._shapes, default=0)
 
     def round(self, graph: Graph[Any], number: int) -> GraphJournal:
-        if graph is not self._graph:
-            self._graph, self._shape = graph, shape_of(graph)
-        if self._shapes.get(number, self._shape) != self._shape:
+        shape = self._shape_of(graph)
+        if self._shapes.get(number, shape) != shape:
             raise self._run.changed(
                 f"round {number} ran a graph of another shape than {graph.id!r} has now", USE_OLD_CODE
             )
-        marks = {"round": number, "shape": self._shape}
+        marks = {"round": number, "shape": shape}
         self._round = StoredGraph(self._run, graph, f"{self.key}/{number}", self._track.activity, marks)
         self._round.built_on, self._rounds = number < self._last_round, number
         return self._round

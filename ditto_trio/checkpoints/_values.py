@@ -21,6 +21,7 @@ from ._contracts import CheckpointError
 
 LARGEST_ENTRY = 64 * 2**20
 
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 _PRINTED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, pathlib.PurePath, uuid.UUID)
 
 
@@ -125,6 +126,8 @@ def fingerprint(value: object, *, opaque: bool = False) -> str:
 
     With `opaque`, things that are not data, such as clients and functions, are allowed, and all count alike.
     """
+    with suppress(TypeError, ValueError, RecursionError):  # plain JSON needs no encoder of its own
+        return _digest(_sorted_json(value))
 
     def as_data(value: Any) -> object:
         if isinstance(value, Contract):
@@ -154,6 +157,10 @@ def fingerprint(value: object, *, opaque: bool = False) -> str:
         text = json.dumps(value, sort_keys=True, default=as_data)
     except (TypeError, ValueError, RecursionError):
         raise ContractError("It contains itself, or has a mapping whose keys are not strings.") from None
+    return _digest(text)
+
+
+def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

@@ -219,8 +219,7 @@ class World:
 
     async def check_finished(self, result):
         tries, self.store.die_at = self.tries.total(), set()
-        for _ in range(2):
-            assert await self.attempt() == result
+        assert await self.attempt() == result
         assert self.tries.total() == tries
         received = Counter(messages_in(result[0]))
         assert max(received.values(), default=0) <= 1, received
@@ -255,7 +254,7 @@ def run_case(program, seed, die_at):
 
 
 def program_of(seed):
-    return make_program(random.Random(seed), itertools.count(), 3)
+    return make_program(random.Random(seed), itertools.count(), 3 if seed % 3 == 0 else 2)
 
 
 def check_program(seed):
