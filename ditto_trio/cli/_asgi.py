@@ -18,14 +18,11 @@ from typing import Any
 from urllib.parse import unquote
 
 import anyio
+import h11
 from anyio.abc import ByteStream, SocketListener, TaskGroup
 from anyio.streams.tls import TLSStream
 
-from ditto_trio._support.extras import needs_extra
 from ditto_trio.contracts import ConfigError
-
-with needs_extra("server"):
-    import h11
 
 logger = logging.getLogger("ditto_trio.transports")
 

@@ -6,7 +6,6 @@ the parsed arguments. That function imports whatever is slow to import, and rais
 
 import argparse
 import importlib
-import importlib.util
 import os
 import select
 import sys
@@ -14,24 +13,16 @@ from collections.abc import Sequence
 
 from ditto_trio.contracts import DittoError
 
-_COMMANDS: list[str] = [
-    "serve",
-    "report",
-    "runs",
-    "work",
-    "chat",
-    "mcp",
-    "run",
-    "check",
-]
+_COMMANDS = ("serve", "report", "runs", "work", "chat", "mcp", "run", "check")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="ditto-trio", description="Serve workers, and look into runs.")
+    parser = argparse.ArgumentParser(
+        prog="ditto-trio", description="Run agents, jobs and workers, and look into runs."
+    )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
-        if importlib.util.find_spec(f"{__package__}._{name}"):
-            importlib.import_module(f"{__package__}._{name}").add_parser(subparsers)
+        importlib.import_module(f"{__package__}._{name}").add_parser(subparsers)
     return parser
 
 

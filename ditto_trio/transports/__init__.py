@@ -7,11 +7,11 @@ from ._http_client import create_http_transport
 from ._http_server import create_worker_http_handler
 from ._ipc import create_ipc_transport, serve_worker_ipc
 from ._process import WorkerProcess, open_worker_process
-from ._receiver import Answer, Receiver
+from ._receiver import OutgoingReply, Receiver
 
 __all__ = [
-    "Answer",
     "InMemoryArtifactStore",
+    "OutgoingReply",
     "PayloadCodec",
     "Receiver",
     "RemoteCall",

@@ -17,7 +17,7 @@ from ditto_trio.runtime import Runtime
 
 from ._artifacts import INLINE_LIMIT
 from ._checks import BODY_LIMIT, check_token
-from ._receiver import Answer, Receiver
+from ._receiver import OutgoingReply, Receiver
 from ._replies import TOO_LARGE
 
 Message = MutableMapping[str, Any]
@@ -147,7 +147,7 @@ class _Response:
             self._group.start_soon(self._write, self._outbox, lines)
         await self._outbox.send(text)
 
-    async def finish(self, answer: Answer) -> None:
+    async def finish(self, answer: OutgoingReply) -> None:
         if self._outbox is not None:
             await self._outbox.send(answer.text)
             self._outbox.close()

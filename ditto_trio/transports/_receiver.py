@@ -20,7 +20,6 @@ from typing import Any
 import anyio
 
 from ditto_trio._support.kept import uninterrupted
-from ditto_trio._support.unknown_keys import without_unknown_keys
 from ditto_trio._support.wakeup import Wakeup
 from ditto_trio._support.wire_text import dump
 from ditto_trio.contracts import (
@@ -37,7 +36,7 @@ from ditto_trio.runtime import Invocation, RunRecord, Runtime, StepRecord, Worke
 
 from ._artifacts import INLINE_LIMIT, PayloadCodec, release_quietly
 from ._checks import BODY_LIMIT, SOME_BYTES
-from ._directory import built_in_node, write_directory
+from ._directory import write_directory
 from ._replies import BUSY, write_error, write_failure, write_success
 from ._wire import ANYWHERE, REPORT_WINDOW, Request, read_envelope
 
@@ -51,7 +50,7 @@ _Frame = Callable[[dict[str, Any]], JsonObject]
 
 
 @dataclass(slots=True)
-class Answer:
+class OutgoingReply:
     """The last word about a request: `text` is for the caller, and `message` is the reply that it holds."""
 
     message: JsonObject
@@ -149,7 +148,7 @@ class Receiver:
         while self._running:
             await self._call_ended.wait()
 
-    async def answer(self, envelope: JsonValue, send_report: _Send, frame: _Frame = dict) -> Answer:
+    async def answer(self, envelope: JsonValue, send_report: _Send, frame: _Frame = dict) -> OutgoingReply:
         """Run a request, given as parsed JSON. Await this in a task of its own, and send the answer's text.
 
         `send_report` sends the text of a report. `frame` puts each message in the transport's own packet.
@@ -158,7 +157,7 @@ class Receiver:
             request = read_envelope(envelope)
         except ContractError:
             message = write_failure("refused", "INVALID_REQUEST")
-            return Answer(message, dump(frame(message), math.inf), None)
+            return OutgoingReply(message, dump(frame(message), math.inf), None)
         invocation = request.invocation
         id, node = invocation.id, invocation.node.name
         if id in self._running:
@@ -184,9 +183,9 @@ class Receiver:
             logger.error("The result of %s (%s) cannot be sent: %s", node, id, error)
             message = write_failure("unknown", "RESPONSE_TOO_LARGE")
             text = dump(frame(message | dropped), math.inf)
-        return Answer(message | dropped, text, node)
+        return OutgoingReply(message | dropped, text, node)
 
-    async def discard(self, answer: Answer) -> None:
+    async def discard(self, answer: OutgoingReply) -> None:
         """Delete the artifact of an answer that will not reach its caller."""
         if "result" in answer.message:
             await release_quietly(self._codec, answer.message["result"]["payload"])
@@ -218,9 +217,6 @@ class Receiver:
         name = invocation.node.name
         if invocation.target.process_id == ANYWHERE and (able := self.workers_with_room(name)):
             invocation.target = min(able, key=lambda worker: worker.active).address
-        # The runtime drops the unknown keys of the other typed nodes, as it decodes their input.
-        if built_in_node(name).decodes_input:
-            input = without_unknown_keys(self._runtime.node_type(name), input)
         invocation.input = input
 
     async def _result(self, request: Request, step: StepRecord) -> dict[str, Any]:

@@ -138,6 +138,8 @@ async def test_stop_ends_a_backoff_at_once_and_the_step_stays_failed():
     "lost",
     [
         DittoError("lost", code="OUTCOME_UNKNOWN"),
+        DittoError("lost, and spelt the other way round", code="UNKNOWN_OUTCOME"),
+        NodeResult(node=DO, status="failed", error=ErrorInfo(code="UNKNOWN_OUTCOME", message="lost")),
         NodeResult(node=DO, status="failed", error=ErrorInfo(code="OUTCOME_UNKNOWN", message="lost")),
     ],
 )
