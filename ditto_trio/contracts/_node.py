@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, overload
 from ditto_trio._support.contract import Contract
 
 from ._common import ErrorInfo
-from ._errors import DittoError, GraphError
+from ._errors import DittoError, MisuseError
 
 # Invariant on purpose: with any variance, a wrong bind makes the type checker widen instead of complain.
 InputT = TypeVar("InputT")
@@ -60,7 +60,7 @@ class NodeType(Generic[InputT, OutputT]):
         decodes_input: bool = False,
     ) -> None:
         if not isinstance(name, str) or not _NODE_NAME.fullmatch(name):
-            raise GraphError(f"A node's name is a string with a dot in it, like 'TEXT.SHOUT', not {name!r}.")
+            raise MisuseError(f"A node's name is a string with a dot in it, like 'TEXT.SHOUT', not {name!r}.")
         self.name = name
         self.input: Any = input
         self.output: Any = output

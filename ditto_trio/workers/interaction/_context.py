@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from ditto_trio.contracts import GraphError, ToolCall
+from ditto_trio.contracts import MisuseError, ToolCall
 from ditto_trio.runtime import WorkerContext
 
 Deps_co = TypeVar("Deps_co", covariant=True)
@@ -44,5 +44,5 @@ class ToolContext(Generic[Deps_co]):
     async def ask(self, question: Any, **options: Any) -> Any:
         """Give a person's answer, as `WorkerContext.ask` does. Ask before any effect."""
         if self.step is None:
-            raise GraphError("A tool can ask a question only inside a durable run.", code="NOT_DURABLE")
+            raise MisuseError("A tool can ask a question only inside a durable run.", code="NOT_DURABLE")
         return await self.step.ask(question, **options)
