@@ -53,18 +53,14 @@ class TurnRequest:
         """Decide between a new turn, more of the last one, and telling the last one again."""
         ask, found = self._ask, await self._storage.read(self._key)
         row, record = found or (None, Record({}))
-        last = record.turns[-1] if record.turns else None
-        prompt = last and last.prompt_in(record.history.messages)
-        if ask.message_id is not None and not (
-            last and last.header.id == ask.message_id and ask.prompt in (None, prompt)
-        ):
+        if ask.message_id is not None and not self._repeats_last_prompt(record):
             return self._plan_new_turn(ask.prompt, record, limits)
-        # The request is about the last turn.
-        status = last and last.header.status
+        status = record.turns[-1].header.status if record.turns else None
         if ask.message_id is None and not ask.decisions and status != "paused":
             raise Refusal(400, "The last message must be the user's, or decide on an approval that is open.")
-        if last is None or row is None:
+        if row is None or status is None:
             raise _not_asked()
+        last = record.turns[-1]
         if ask.decisions:
             await self._check_decisions(last, may_approve)
         if status == "finished" and not ask.again:
@@ -74,7 +70,13 @@ class TurnRequest:
         elif ask.message_id is None:
             raise _not_asked()
         else:
-            self._plan_new_turn(prompt, record, limits)
+            self._plan_new_turn(last.prompt_in(record.history.messages), record, limits)
+
+    def _repeats_last_prompt(self, record: Record) -> bool:
+        """A message with no content stands for the stored one, so that attachments need not be sent again."""
+        if not record.turns or (last := record.turns[-1]).header.id != self._ask.message_id:
+            return False
+        return self._ask.prompt in (None, last.prompt_in(record.history.messages))
 
     async def _can_resume(self, turn: Turn, row: Row) -> bool:
         if turn.header.status not in ("paused", "failed", "interrupted") or turn.header.run_id != row.run_id:

@@ -15,7 +15,7 @@ from ._hold import Storage, busy
 from ._tables import Key
 from ._turns import turns_of
 
-LEASE = 5.0
+LEASE = 10.0
 
 NAME = Rule(
     "printable text of 1 to 200 characters, with no slash",

@@ -19,7 +19,7 @@ def anyio_backend():
 async def test_a_replica_that_is_frozen_and_then_killed_loses_and_overwrites_nothing(tmp_path):
     dsn = postgres_server().new_dsn()
     with (
-        shop_server("hypercorn", tmp_path, store=dsn) as doomed,
+        shop_server("hypercorn", tmp_path, store=dsn, lease=3) as doomed,
         shop_server("uvicorn", tmp_path, store=dsn) as survivor,
     ):
         async with Client(doomed.url) as one, Client(survivor.url) as other:

@@ -161,7 +161,7 @@ def test_at_phone_width_nothing_is_wider_than_the_screen_and_a_picture_can_be_at
 
 
 def test_when_the_server_dies_no_tool_reads_running_and_another_has_the_chat(browser, url, folder):
-    with shop_server("hypercorn", folder) as server:
+    with shop_server("hypercorn", folder, lease=3) as server:
         browser.open(f"{server.url}/#killed")
         send(browser, "call look_up wait")
         until(browser, ".status.success", "done")

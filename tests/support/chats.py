@@ -145,5 +145,5 @@ def program(*arguments, **options):
             process.kill()
 
 
-def shop_server(kind, folder, *, store=None):
-    return program("-m", "tests.support.shop", kind, store or folder / "chats.db", folder)
+def shop_server(kind, folder, *, store=None, lease=10):
+    return program("-m", "tests.support.shop", kind, store or folder / "chats.db", folder, lease)

@@ -1,6 +1,6 @@
 """An agent whose model obeys the user's last message, and a program that serves it.
 
-python -m tests.support.shop uvicorn|hypercorn|fastapi STORE FOLDER
+python -m tests.support.shop uvicorn|hypercorn|fastapi STORE FOLDER LEASE
 """
 
 import socket
@@ -122,9 +122,9 @@ async def authenticate(headers):
     return Caller(id=user, deps=user) if user else None
 
 
-async def serve(kind, place, folder):
+async def serve(kind, place, folder, lease):
     store, agent = store_at(place, create=True), shop(Model(), folder)
-    app = create_chat_app(agent, store=store, deps="the owner", lease=2)
+    app = create_chat_app(agent, store=store, deps="the owner", lease=float(lease))
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
 
@@ -156,5 +156,5 @@ async def serve(kind, place, folder):
 
 
 if __name__ == "__main__":
-    kind, place, folder = sys.argv[1:]
-    anyio.run(serve, kind, place, Path(folder), backend="trio" if kind == "hypercorn" else "asyncio")
+    kind, place, folder, lease = sys.argv[1:]
+    anyio.run(serve, kind, place, Path(folder), lease, backend="trio" if kind == "hypercorn" else "asyncio")
