@@ -113,7 +113,7 @@ class Writer:
         for _ in range(_TURNS_TO_LINGER):
             if self._next_write is not None or self._closing:
                 return
-            await anyio.lowlevel.checkpoint()
+            await anyio.lowlevel.cancel_shielded_checkpoint()
 
     async def _write_through_outages(self) -> None:
         waiting = []
@@ -146,12 +146,13 @@ class Writer:
         return error
 
     async def _attempt(self, write: Awaitable[None]) -> Exception | None:
-        try:
-            with anyio.fail_after(min(max(self._lease, _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)):
+        with anyio.move_on_after(min(max(self._lease, _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)):
+            try:
                 await write
-        except Exception as error:
-            return error
-        return None
+            except Exception as error:
+                return error
+            return None
+        return TimeoutError()
 
     def _explain(self, error: Exception, subjects: list[Callable[[], str]]) -> CheckpointError:
         what = f"{subjects[0]()} could not be stored in run" if subjects else "The store failed in run"

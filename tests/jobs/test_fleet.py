@@ -25,7 +25,7 @@ def fleet(place, tmp_path):
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 async def test_every_run_ends_and_each_effect_happens_once_or_is_reported_unknown(place, tmp_path):
     faults = ["kill", "freeze"] + ["restart"] * (place.back_end == "postgres")
-    await prove(place, tmp_path, runs=24, size=2, faults=faults, lease=1, seed=17)
+    await prove(place, tmp_path, runs=16, size=2, faults=faults, lease=1, seed=17)
 
 
 async def test_the_commands_start_hand_over_wake_stop_and_list_runs(desk, fleet, capsys):

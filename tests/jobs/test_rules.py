@@ -21,7 +21,7 @@ from tests.support.durable import Job as DurableRun
 from tests.support.jobs import DO, READ, chain, raises
 from tests.support.lab import Gate
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["trio"])]
 
 
 async def reads(plan, *names):
@@ -184,7 +184,6 @@ async def test_runs_are_listed_by_name_status_and_age_in_pages(desk):
     assert [await desk.jobs.delete_ended(age, status="stopped") for age in (600, 0)] == [0, 1]
 
 
-@pytest.mark.parametrize("anyio_backend", ["trio"])
 @pytest.mark.parametrize(
     ("day", "times"), [("03-29", ["03:00+02:00", "02:30+02:00"]), ("10-25", ["02:30+02:00", "02:30+01:00"])]
 )
