@@ -102,6 +102,10 @@ def dump_record(record: RunRecord, *, payloads: bool = False) -> str:
 
     An error is saved as its type, its code and where it was raised. Inputs, outputs and errors' messages may
     hold secrets, and are saved only with `payloads`.
+
+    The JSON has `"format": "ditto-trio-run"`, `"version": 1`, `plans`, and `graphs`, each with its `steps`.
+    Their fields are the record's, in camelCase. A plan is referred to by its place in `plans`, and times are
+    seconds since the epoch. A payload with no JSON form is given as its `repr`.
     """
     known = {step for graph in record.graphs for step in graph.steps.values()}
     places = _number_plans(record)
@@ -120,6 +124,8 @@ def load_record(text: str | bytes) -> RunRecord:
     """Rebuild a record from what `dump_record` gave, or raise `ContractError`.
 
     Payloads come back as plain JSON, and errors as stand-ins with `type`, `code`, `raised_at` and `message`.
+
+    Unknown fields are ignored. Another version is refused with the code UNSUPPORTED_FORMAT.
     """
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)

@@ -22,6 +22,8 @@ def render_timeline(record: RunRecord, *, title: str = "Run", payloads: bool = F
     """Give a self-contained HTML page with a bar for each step. Save it as UTF-8.
 
     Inputs, outputs and errors' messages may hold secrets, and are in the page only with `payloads`.
+
+    Each payload is cut at 20,000 characters.
     """
     page, style, script = (
         resources.files(__package__).joinpath(f"timeline.{kind}").read_text(encoding="utf-8")

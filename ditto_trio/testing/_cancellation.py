@@ -34,6 +34,9 @@ async def check_cancellation(
     Of more than `max_points` points, `seed` picks a sample. `replay` takes the name in a failure's message,
     and makes only that run. A run that is not cancelled has `timeout` seconds. Returns the names of the
     cancellations that were made.
+
+    Make `stop_within` longer than any grace that can run out. A sample has every kind of point before a
+    second of any. The check ends what was left behind, but not the tasks and processes of your fixtures.
     """
     # Not at the top, because this package must not load trio for those who only want a ScriptedProvider.
     from ._trial import BY_SCOPE, NATIVELY, TWICE, Trial

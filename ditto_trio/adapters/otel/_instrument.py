@@ -56,6 +56,18 @@ class OtelInstrument:
 
     It uses the global tracer provider unless it is given one, and the global propagator for remote calls.
     Spans hold no inputs, outputs or error messages.
+
+    - A call is `run GRAPH`, `invoke NODE`, `loop GRAPH`, `plan FUNCTION` or `cleanup GRAPH`, and one from
+      another process is `receive NODE`. It has `ditto.call.kind`, `.name` and `.status`.
+    - An agent is a call named `invoke_agent NAME`. It adds `gen_ai.operation.name` and `.agent.name`, and
+      `ditto.agent.input_tokens`, `.output_tokens` and `.total_tokens`, which include its sub-agents'.
+    - A step, with all its attempts, is `step NODE`. It has `ditto.graph.id` and `.run_id`; `ditto.step.id`,
+      `.label`, `.node`, `.status`, `.attempts` and `.unknown_attempts`; `ditto.worker.id` and `.host`; and
+      `gen_ai.agent.name`. The spans that its handler makes are its children.
+    - A step that samples or reasons is one `chat MODEL`, with the tokens of all its model calls. It adds
+      `gen_ai.operation.name`, `.provider.name`, `.request.*`, `.response.*` and `.usage.*`.
+    - A step that calls a tool, also over MCP, is `execute_tool TOOL`. It adds `gen_ai.operation.name`,
+      `.tool.name`, `.tool.call.id` and `.tool.type`.
     """
 
     def __init__(self, *, tracer_provider: TracerProvider | None = None) -> None:

@@ -27,7 +27,17 @@ class ContextError(DittoError):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ContextItem(Contract):
-    """One entry of a working set. `metadata` holds the hints that SELECT and COMPRESS go by."""
+    """One entry of a working set. `metadata` holds the hints that SELECT and COMPRESS go by.
+
+    SELECT and COMPRESS score an item by these keys of its metadata, or of a loaded message's. A flag counts
+    only if it is exactly `True`.
+
+    - `priority` and `relevance` add 100 and 10 times their value. SELECT adds 1000 times the share of the
+      query's terms that the item holds.
+    - `retrievable` takes 10 off in COMPRESS.
+    - In SELECT for `"memory"`, `memoryCandidate`, `reusable` and `stable` add 500, 100 and 50. `private`, or
+      `memoryEligible` set to `False`, keeps the item's whole group out, under every strategy.
+    """
 
     id: str
     content: JsonValue
@@ -67,7 +77,12 @@ ContextSource: TypeAlias = ContextItem | Message | Reference
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoadInput(Contract):
-    """Make a context of `sources`. With a `scope` it is stored; a `scope` alone reads what was stored."""
+    """Make a context of `sources`. With a `scope` it is stored; a `scope` alone reads what was stored.
+
+    A `ContextItem` among the sources stays as it is. A `Message` gets the id `message:<hash>`, with `:2`,
+    `:3` and so on for a repeat, and has `role`, `name` and `messageMetadata` in its metadata. A `Reference`
+    gets the id `reference:<hash>`, a reference part as its content, and itself as its `source`.
+    """
 
     sources: Sequence[ContextSource] | None = None
     resolve_references: bool | None = None
@@ -77,7 +92,11 @@ class LoadInput(Contract):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UpdateInput(Contract):
-    """Apply `remove_ids`, `add` and `ingress`, in that order, to a `context` or to a `scope`'s."""
+    """Apply `remove_ids`, `add` and `ingress`, in that order, to a `context` or to a `scope`'s.
+
+    `add` takes what `LoadInput.sources` does. A `ContextIngress` keeps its id and its content; its
+    `reference` becomes the item's `source`, and `sourceNode` goes in the metadata.
+    """
 
     context: Context | None = None
     remove_ids: Sequence[str] | None = None

@@ -22,7 +22,15 @@ _LARGEST_BUDGET = 1_000_000
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ContextPolicy:
-    """A worker's limits and rules. A field left as `None` comes from the configuration."""
+    """A worker's limits and rules. A field left as `None` comes from the configuration.
+
+    - `max_items`: LOAD and UPDATE refuse to go past it, and SELECT and COMPRESS return no more.
+    - `max_tokens`: a budget for SELECT and COMPRESS.
+    - `max_inline_bytes`: the largest content of an item that has no `source` or reference part, or that a
+      resolver gave. Images and documents do not count.
+    - `duplicate`: for an id that exists, `"replace"` it in place, `"keep-first"` or `"reject"`.
+    - `missing_removal`: for removing an id that does not exist, `"ignore"` or `"reject"`.
+    """
 
     max_inline_bytes: int | None = None
     max_items: int | None = None

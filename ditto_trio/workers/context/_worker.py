@@ -52,6 +52,18 @@ def create_context_worker(
     `store` holds scoped contexts; without one, the replicas of this definition share an
     `InMemoryContextStore`. `max_pending` bounds the scoped calls that are running or waiting their turn.
     `selector`, `rag` and `providers` rank for SELECT's three kinds of strategy.
+
+    These parts can be replaced. One that breaks a rule gives INVALID_PROVIDER_OUTPUT.
+
+    - `estimator(item)` counts an item's tokens.
+    - `await resolver(reference, ctx)` gives the content of one reference, for LOAD with `resolve_references`.
+    - `await selector(input, ctx)` gives items, best first, and may bring new ones. Groups, protection and
+      budgets still apply. `rag` and each of `providers` do the same; their selections have the protected
+      groups first, and the rest in rank order.
+    - `await compressor(input, ctx)` gives a `Context`. It may drop groups and rewrite unprotected items. It
+      may not add ids, change a protected item or split a group.
+
+    A resolver or a compressor runs while its scope is locked, so it must not call CONTEXT on that scope.
     """
     if max_pending is not None:
         LIMIT.check("max_pending", max_pending)

@@ -39,6 +39,8 @@ class Trajectory:
     `input` is the node's input, and `messages` is the prompt made from it. A call past a budget raises; let
     that through, and the node gives the steps so far. Calls may run concurrently. A step's parents are the
     steps whose messages it was given, so pass those on as they are.
+
+    `input.strategy.options` holds the request's options.
     """
 
     def __init__(

@@ -145,6 +145,8 @@ class MemoryStore(Protocol):
     """The database behind a MEMORY worker, which checks every input first and always gives a limit.
 
     A store may also have `async def search(self, input: SearchInput) -> Sequence[MemorySearchResult]`.
+
+    Each method gives the node's bare output. Raise `MemoryStoreError` for a failure that callers should see.
     """
 
     async def get(self, input: GetInput, /) -> Sequence[MemoryItem]:

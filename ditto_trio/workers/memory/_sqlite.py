@@ -55,6 +55,14 @@ class SqliteMemoryStore(SqlMemoryStore):
 
     The file is created if it is missing; `":memory:"` gives a store that ends with the block. With `embed`
     and the name of its model, the store also searches by meaning, which needs the extra `vector`.
+
+    - A network file system will not do. A writer waits up to 60 s for another process's lock. Reads go on
+      meanwhile, and the wait can be cancelled.
+    - A cancel interrupts the running statement and rolls back. A write that had already committed returns its
+      result, and the cancel takes effect at the next `await`. Only if you call the store yourself and use
+      asyncio's `task.cancel()` can a committed write raise.
+    - From its first vector search, each process holds all vectors in memory: 4 bytes a dimension, and a
+      quarter more as room to grow.
     """
 
     def __init__(

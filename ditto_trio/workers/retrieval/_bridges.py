@@ -34,6 +34,9 @@ def create_context_bridge(
 
     A request's `corpus` replaces the name of `target`. Of its strategy's `options`, `"strategy"` and
     `"filter"` become those fields of the search, and the rest its options.
+
+    An item has the candidate's `source.ref` as its source, and its metadata and `score`. Keys that would
+    protect it, give it a role or tie it to a tool call are left out.
     """
     default = None if target is None else _as_target(target)
 
@@ -82,6 +85,9 @@ def create_memory_bridge(
 
     Every candidate must have the id of its memory. Its source's `ref` becomes the memory's key. The
     TypeScript runtime's candidates, whose `content` is the whole memory and whose `ref` is its id, work too.
+
+    Strategy, filter, limit and options pass through. A candidate's `match_metadata` becomes the hit's
+    metadata.
     """
     where = _as_target(target)
 

@@ -39,6 +39,9 @@ class OpenAIEmbedder:
     `sandbox`, or else `config`'s, must allow the origin. `batch_size` and `timeout`, which bounds each
     batch, also default to `config`'s. A batch is sent up to `max_retries` more times if the service is busy
     or the connection fails. `dimensions` asks a model that can for shorter vectors.
+
+    It honours `Retry-After`, and follows no redirect. Its errors give the HTTP status, and never the reply's
+    body.
     """
 
     def __init__(

@@ -70,6 +70,10 @@ def create_hybrid_provider(
 
     Each is asked for `candidate_limit` candidates, with its name as the strategy, and weighs 1 unless
     `weights` says otherwise. If one fails, the others are cancelled and the search fails.
+
+    A candidate scores the sum of `weight / (rrf_k + rank)`. Two are the same if their ids are or, without
+    ids, their contents. A repeat in one list scores once, and takes up its rank. The output's `metadata`
+    holds each provider's under its name. `candidate_limit` and `rrf_k` default to the configured 100 and 60.
     """
     branches, weights = dict(providers), dict(weights or {})
     if not branches:
