@@ -19,7 +19,7 @@ from tests.support.docs import BLOCK, ROOT, run_page
 PAGES = sorted(str(page.relative_to(ROOT)) for page in (ROOT / "docs").glob("*.md"))
 # Written like error codes, but they are variables, placeholders in --help, and the events of AG-UI.
 NOT_CODES = re.compile(
-    r"(DITTO|NODE_CHANNEL|SSL_CERT|SQLITE|CLOCK|REASONING|SUBAGENT|TOOL_CALL)_\w+"
+    r"(DITTO(?!_ERROR)|NODE_CHANNEL|SSL_CERT|SQLITE|CLOCK|REASONING|SUBAGENT|TOOL_CALL)_\w+"
     r"|\w*(API_KEY|API_VERSION|_URL|OPENAI_ENDPOINT)|OLLAMA_HOST|NO_COLOR|TEXT_MESSAGE|RUN_STARTED|RUN_ERROR"
 )
 
@@ -117,5 +117,7 @@ def codes_in(source):
 def test_the_index_of_error_codes_has_exactly_the_codes_of_the_source():
     found = {code for file in (ROOT / "ditto_trio").rglob("*.py") for code in codes_in(read(file))}
     codes = {code for code in found if not NOT_CODES.fullmatch(code)}
-    codes |= {"DITTO_ERROR", *(f"RETRIEVAL_{code}" for code in _SHARED_CODES)}
-    assert set(re.findall(r"`([A-Z0-9_]+)`", read("docs/errors.md"))) == codes
+    # The search cannot see one word in a table, or a code that is put together.
+    codes |= {"UNAUTHORIZED", *(f"RETRIEVAL_{code}" for code in _SHARED_CODES)}
+    listed = set(re.findall(r"`([A-Z0-9_]+)`", read("docs/errors.md")))
+    assert (codes - listed, listed - codes) == (set(), set())

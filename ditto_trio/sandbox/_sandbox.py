@@ -78,13 +78,19 @@ class Sandbox:
         return await in_thread(lambda: _files.resolve(self._workspace, os.fspath(path)))
 
     async def read_text(self, path: str | os.PathLike[str], *, max_bytes: float = 16 * 1024 * 1024) -> str:
-        """Read a UTF-8 file. A byte order mark is dropped, and line endings stay as they are."""
+        """Read a UTF-8 file. A byte order mark is dropped, and line endings stay as they are.
+
+        Pipes and devices are refused.
+        """
         name = os.fspath(path)
         self.require("read", name)
         return await in_thread(lambda: _files.read_text(self._workspace, name, max_bytes))
 
     async def write_text(self, path: str | os.PathLike[str], content: str) -> None:
-        """Create or replace a UTF-8 file, wholly or not at all. Its folder must exist."""
+        """Create or replace a UTF-8 file, wholly or not at all. Its folder must exist.
+
+        The folder must be writable too. A file keeps its mode, and a link to nothing is refused.
+        """
         name = os.fspath(path)
         self.require("write", name)
         await in_thread(lambda: _files.write_text(self._workspace, name, content))

@@ -17,8 +17,8 @@ async def test_the_pages_code_runs(broker, tmp_path, monkeypatch):
     servers = [Server(kind, nats=broker, prefix="ditto", target="app:workers") for kind in ("http", "nats")]
     with servers[0] as web, servers[1]:
         addresses = {"http://127.0.0.1:8080": web.url, "nats://127.0.0.1:4222": broker.url}
-        assert "transport" in await run_page("docs/placement.md", needs=["child", "http"], replace=addresses)
-        assert len((await run_page("docs/nats.md", needs=["nats"], replace=addresses))["paid"]) == 1
+        page = await run_page("docs/placement.md", needs=["child", "http", "nats"], replace=addresses)
+        assert {"open_worker_process", "create_http_transport", "create_nats_transport"} <= page.keys()
     del sys.modules["app"]
 
 

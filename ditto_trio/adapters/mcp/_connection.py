@@ -95,6 +95,9 @@ class McpConnection:
     """An open connection to an MCP server, for an agent's `tools` or an interaction worker's `mcp`.
 
     An agent knows it by `name`, which is the server's own unless one was given when connecting.
+
+    In a result, text blocks become text parts, resource links `references`, and other blocks JSON parts. A
+    model is not sent structured content that only repeats the text. Any task may call `aclose()` early.
     """
 
     def __init__(self, name: str, sessions: _Sessions) -> None:

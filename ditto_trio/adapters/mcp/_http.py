@@ -23,7 +23,10 @@ def connect_mcp_http(
     connect_timeout: float = 30.0,
     name: str | None = None,
 ) -> AbstractAsyncContextManager[McpConnection]:
-    """Connect to the MCP endpoint at `url` for an `async with` block. Credentials go in `headers`."""
+    """Connect to the MCP endpoint at `url` for an `async with` block. Credentials go in `headers`.
+
+    An expired session is opened again, and the call that met it is sent once more.
+    """
     origin = origin_of(url)
     if origin is None:
         raise ConfigError("An MCP server's url is like https://host/mcp. Credentials go in headers=.")

@@ -34,6 +34,9 @@ def create_mcp_server(agent: Agent[Any, Any], *, deps: object = None) -> Server[
     """Give a server of the official SDK whose one tool has the agent's name and takes `task`.
 
     Each call is a run with a new history. It reports progress, and a cancel from the client stops it.
+
+    A typed answer is structured content too. A tool that requires approval is denied unless the agent has an
+    `approver`.
     """
     tool = types.Tool(name=agent.name, description=agent.description, input_schema=_TASK)
 

@@ -49,6 +49,9 @@ def connect_mcp_stdio(
     """Run an MCP server for an `async with` block. Leaving it ends the server's whole process group.
 
     The server gets `env`, and of this process's variables only HOME, LOGNAME, PATH, SHELL, TERM and USER.
+
+    Its error output is yours. To end it, its input is closed; it gets SIGTERM after a second, and is killed
+    after another. The connection ends with the process that it started, and is not restarted.
     """
     if isinstance(args, str):
         raise ConfigError(f"args must be a list of strings, like {args.split()[:1]}.")

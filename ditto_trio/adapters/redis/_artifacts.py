@@ -17,6 +17,9 @@ class RedisArtifactStore(RedisStore):
     """An `ArtifactStore` in Redis, which several hosts can share. Use it as an async context manager.
 
     An artifact expires `ttl` seconds after it was put. `timeout` bounds connecting and each command.
+
+    The key is `key_prefix` and a UUID, referred to as `ditto://artifact/<uuid>`. The value is JSON
+    `{"format": 1, "value"}`. A later format is refused with UNSUPPORTED_FORMAT.
     """
 
     # An artifact whose reference never came back is as good as absent.

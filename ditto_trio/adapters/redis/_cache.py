@@ -72,6 +72,14 @@ class RedisCacheStore(RedisStore):
     """A `CacheStore` in Redis. Use it as an async context manager.
 
     `timeout` bounds connecting and each command.
+
+    An entry expires after its write's `ttl`. Bound the total with Redis's `maxmemory`; if Redis evicts an
+    index, invalidation misses its entries. Invalidating a tag or a namespace is atomic, and keeps Redis busy
+    for as long as its entries take to delete.
+
+    After `key_prefix`, `entry:<hash>` is a hash with `format` (1), `value` (JSON) and `indexes`. `tag:<hash>`
+    and `namespace:<hash>` are sorted sets of entries by expiry time, which expire with their last entry. A
+    later format is refused with UNSUPPORTED_FORMAT.
     """
 
     def __init__(self, url: str, *, key_prefix: str = "ditto:cache:", timeout: float = 5) -> None:

@@ -38,6 +38,10 @@ class RedisContextStore(RedisStore):
 
     A scope expires `ttl` seconds after its last write. `ttl` and `key_prefix` default to `config`'s.
     `timeout` bounds connecting and each command.
+
+    The key is `key_prefix` (`ditto:context:`) and `scope:<hash>`, so a scope's text cannot reach another key.
+    The value is JSON `{"version", "context"}`, as the TypeScript runtime has it. That is format 1, which has
+    no `format` key. A later format is refused with UNSUPPORTED_FORMAT.
     """
 
     _ERROR = ContextError

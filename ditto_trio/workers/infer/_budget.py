@@ -25,6 +25,10 @@ class TokenBudget:
 
     `spent` is what ended calls used. One whose usage is unknown counts as the most that it can have used.
     A prompt's size is known only afterwards, so the last call can pass `limit` by that much.
+
+    A call sets aside the most that it can cost: a token for each byte of its prompt, plus `max_tokens` (if
+    unset, that of the provider's `options`, or 4096). Calls run together while that fits. Otherwise a call
+    waits until it is alone, and its `max_tokens` is capped at what is left.
     """
 
     def __init__(self, limit: int) -> None:

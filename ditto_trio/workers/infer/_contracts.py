@@ -106,6 +106,19 @@ class SampleInput(Contract):
     `timeout` is this call's limit in seconds, in place of the worker's. `cache_prompt` turns on prompt
     caching where a vendor has to be asked for it. With `keep_slips`, a call of an unknown tool or with broken
     arguments is no failure but an entry of the reply's `slips`, and the caller checks the answer itself.
+
+    A reply that does not fit `output_schema` fails with the place and the reason. Lone surrogates become
+    U+FFFD, and `reference` parts are sent as text and never fetched.
+
+    `actions` offers tools, and none of them is run. Answer each of the reply's `action_requests` with a tool
+    message. These keys of a message's `metadata` are read:
+
+    - `actionRequestId`, `name` and `isError`, on a tool message: the call that it answers, and whether that
+      failed.
+    - `actionRequests`, on an assistant message: its calls, as `{id, name, arguments}`.
+    - `replay`, on an assistant message: reasoning and signatures that the vendor needs back, as plain JSON.
+    - `interrupted`, on an assistant message that was cut short. An empty reply is sent as "(interrupted)" or
+      "(no reply)", and a last one is followed by "Continue".
     """
 
     messages: Sequence[Message]
@@ -137,6 +150,9 @@ class SampleOutput(Contract):
     `value` is the validated answer to an `output_schema`. `usage` is `None` when it is not known. `slips`
     maps the ids of calls that must not run to what the model should be told of them. `model` is the name that
     the server gave, and `requested_model` the one that was asked for, if that differs.
+
+    A reply that reaches `max_tokens`, or that Anthropic pauses, is a success whose `finish_reason` is
+    `"length"`. A call whose id is empty, or is already in the history, gets a new one.
     """
 
     message: Message

@@ -41,6 +41,12 @@ def create_infer_worker(
     Every model call is paid for out of `budget`. `strategies` add to the built-in ones or replace them.
     Without a `cache`, each replica has an `InMemoryCacheStore`. Configured providers use `http_client` if it
     is given, and it stays yours to close.
+
+    The provider is the request's `model.provider`, else `default_provider`, else the configured default, else
+    the only one there is. The model is the request's `model.model`, else the configured default if that
+    belongs to this provider, else the provider's own. `timeout` includes retries, and is 30 s unless it is
+    configured. `concurrency` counts a whole trajectory as one call. Cached values are JSON, and are copied in
+    and out.
     """
     if timeout is not None:
         SECONDS.check("timeout", timeout)

@@ -133,6 +133,12 @@ def create_read_only_command_tools(
 
     Each needs the `tools` and `execute` permissions, and an executor that runs the program of its name. No
     path leaves the workspace. Output is cut at `max_entries` lines and at the byte limits.
+
+    A symlink does not lead out either, and no value becomes an option. `content` is the output, and
+    `structured_content` has `command`, `args`, `stdout`, `stderr`, `exitCode` and `truncated`. A non-zero
+    exit, which includes a `grep` with no match, fails with COMMAND_EXIT_NONZERO. Passing the executor's own
+    limits fails too, so give it more room than these tools. Each tool's `input_schema` has its arguments.
+    They are tested with the GNU programs on Linux.
     """
     given = {
         "max_entries": max_entries,

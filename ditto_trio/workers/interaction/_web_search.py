@@ -46,7 +46,12 @@ class WebSearchProvider(Protocol):
 
 
 def create_web_search_tool(provider: WebSearchProvider, *, timeout: float | None = None) -> RegisteredTool:
-    """Give the tool `web_search`. Any failure of the provider is a failed result, WEB_SEARCH_FAILED."""
+    """Give the tool `web_search`. Any failure of the provider is a failed result, WEB_SEARCH_FAILED.
+
+    A query is one line of up to 600 characters and 75 words, and `limit` is 1 to 20, by default 5. Titles are
+    cut at 256 characters, and snippets at 2,048. Any failure of the service, a timeout included, is
+    WEB_SEARCH_FAILED.
+    """
     if timeout is not None:
         SECONDS.check("timeout", timeout)
 

@@ -29,6 +29,8 @@ def create_interaction_worker(
 
     The sandbox must permit each tool and each server by name. A tool that requires approval runs only after
     `approver` has accepted the call; with no approver it is denied. `deps` is what a `ToolContext` holds.
+
+    Listing the tools of all servers fails if the sandbox denies any one of them.
     """
     nodes: dict[Any, Any] = {TOOL: tool_handler(tools, deps=deps, approver=approver), OBSERVE: observe}
     if mcp is not None:

@@ -214,9 +214,8 @@ def test_wrong_options_are_refused_before_connecting():
 async def test_the_manuals_examples_run(url, tmp_path, monkeypatch):
     require_program("mcp-server-filesystem")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MCP_TOKEN", "SECRET")
-    assert "http://localhost:8000/mcp" in (ROOT / "docs/mcp.md").read_text(encoding="utf-8")
-    servers = {"mcp-server-filesystem", "mcp-http"}
-    page = await run_page("docs/mcp.md", needs=servers, replace={"http://localhost:8000/mcp": url})
-    assert page["result"].source == "files:read_text_file"
-    assert page["page"]["tools"][0]["name"] == "echo"
+    (tmp_path / "notes.txt").write_text("hello")
+    assert "http://localhost:8000/mcp" in (ROOT / "docs/tools.md").read_text(encoding="utf-8")
+    ours = {"http://localhost:8000/mcp": url, "Bearer TOKEN": "Bearer SECRET"}
+    page = await run_page("docs/tools.md", needs={"mcp"}, replace=ours)
+    assert "hello" in str(page["result"].history.messages[2].content)

@@ -163,4 +163,4 @@ async def test_writers_racing_from_several_processes_lose_no_update(server, stor
 
 
 async def test_the_manual_page_runs(server):
-    await run_page("docs/redis.md", needs={"redis"}, replace={"redis://localhost:6379/0": server.url})
+    await run_page("docs/stores.md", needs={"redis"}, replace={"redis://localhost:6379/0": server.url})
