@@ -71,7 +71,7 @@ def describe_class(name, cls):
         )
         yield f"class {name}{signature(cls) if constructed and cls.__name__ not in MADE_BY_US else ''}"
     fields = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
-    members = {key for base in ours for key in vars(base)}
+    members = {key for base in ours if base is cls or base is not DittoError for key in vars(base)}
     for key in sorted(members):
         if key in PROTOCOL_METHODS or (not key.startswith("_") and key not in fields and key != "code"):
             method = getattr(cls, key)
