@@ -56,7 +56,11 @@ class Replay:
         self.arrivals: Counter[Hashable] = Counter()  # by family
         # By description, and by whether the function's own task made them.
         self.unvisited: dict[tuple[str, bool], Keys] = defaultdict(OrderedDict)
-        for keys in run.by_track.values():
+        self.branches: Counter[str] = Counter()  # by fork: how many had started, going by their calls
+        for track, keys in run.by_track.items():
+            fork, _, index = (track or "").partition("/")
+            if index:
+                self.branches[fork] = max(self.branches[fork], int(index) + 1)
             for key in keys:
                 call = run.entries.calls[key]
                 self.unvisited[key.rpartition(".")[0], call["sequence"] is not None][key] = None

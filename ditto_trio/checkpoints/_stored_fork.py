@@ -48,8 +48,13 @@ class StoredFork:
             stored.get("failed"),
             stored.get("started", 0),
             stored.get("timedOut", False),
+            outer.replay.branches[slot.key],
         )
-        slot.activity.holds = self.verdict.timed_out
+        # Until every stored branch has started, the replay has not caught up, and the fork is not idle.
+        self._unstarted = self.verdict.stored > 0
+        slot.activity.holds = self.verdict.timed_out or self._unstarted
+        if self._unstarted and outer.strict and not outer.frozen:
+            self._run.owe(slot.key)
 
     def _is_decided(self) -> bool:
         return is_loser(self._slot.entry, -1)
@@ -69,7 +74,16 @@ class StoredFork:
         elif index in self._turns:  # or two branches could wait for each other
             self._turns[index].set()
         self._tracks[index], self._started = track, index + 1
+        if self._started == self.verdict.stored:
+            self._end_replay(holds=self.verdict.timed_out)
         return self._journal_of(track)
+
+    def _end_replay(self, *, holds: bool) -> None:
+        if self._unstarted:
+            self._unstarted = False
+            self._run.pay(self._slot.key)
+        self._slot.activity.holds = holds
+        self._slot.activity.count()
 
     def end(self, index: int) -> None:
         track = self._tracks.pop(index)
@@ -115,8 +129,7 @@ class StoredFork:
 
     def conclude(self) -> None:
         self._run.waiting.deadlines.pop(self, None)
-        self._slot.activity.holds = True
-        self._slot.activity.count()
+        self._end_replay(holds=True)
 
     async def drain(self) -> None:
         while not (self._slot.activity.idle or self._run.waiting.paused_unseen):
@@ -136,7 +149,7 @@ class StoredFork:
 
     def close(self) -> None:
         """Every branch has ended."""
-        self._run.waiting.deadlines.pop(self, None)
+        self.conclude()
         for index in list(self._tracks):  # those whose task was cancelled before it began
             self.end(index)
         self._finalise_if_decided()

@@ -139,6 +139,7 @@ class Verdict(NamedTuple):
     failed: int | None = None  # the branch whose error was raised
     started: int = 0  # how many branches had started by then
     timed_out: bool = False
+    stored: int = 0  # how many branches must start for the replay to come to all their calls
 
 
 class ForkJournal(Protocol):

@@ -16,7 +16,7 @@ from ditto_trio.checkpoints import (
     UnknownOutcomeError,
     _task_groups,
 )
-from tests.support.durable import WORK, asks, hangs, steps
+from tests.support.durable import TRY, WORK, asks, hangs, result, steps
 from tests.support.lab import gives, raises
 
 pytestmark = pytest.mark.anyio
@@ -607,3 +607,34 @@ async def test_in_a_step_a_question_pauses_the_whole_race(job):
     job.script("a", races, races)
     await job.checkpoint.answer((await paused(job, does("a"))).questions[0].id, True)
     assert (await job.call("plan", does("a")), job.ran["effect"]) == (True, 1)
+
+
+async def test_a_map_that_lost_a_race_replays_every_branch_that_had_ended(job):
+    async def plan(plan):
+        ended = []
+
+        async def one(plan, name):
+            ended.append(await plan.invoke(WORK, name))
+            await anyio.sleep(0.01)
+
+        await plan.race(lambda plan: plan.map(one, "abc", concurrency=1), does("winner"))
+        return ended
+
+    async def wins_during_c(ctx):
+        await job.until(lambda state: job.ran["c"])
+
+    job.script("c", hangs)
+    job.script("winner", wins_during_c)
+    assert [await job.call("plan", plan) for _ in range(2)] == [["A", "B"]] * 2
+
+
+async def test_a_branch_that_is_tried_again_does_not_keep_later_ones_from_their_replay(job):
+    async def one(plan, name):
+        result = await plan.invoke(TRY, name)
+        return result if result.status == "failed" else await plan.invoke(WORK, f"after {name}")
+
+    job.script("a", result("failed"), result("success"))
+    job.script("b", result("success"))
+    for _ in range(2):
+        outputs = await job.call("plan", lambda plan: plan.map(one, "ab", concurrency=1))
+    assert (outputs, job.ran["b"]) == (["AFTER A", "AFTER B"], 1)

@@ -104,6 +104,12 @@ class Fork:
         return [self._results[index] for index in wanted]
 
     async def _supervise(self) -> None:
+        # Branches that hold their places may be waiting for the replay of those behind them.
+        stored = min(self._verdict.stored, self._size)
+        while not self._over and self._started < stored:
+            await self._journal.drain()
+            if not self._over and self._started < stored:
+                self._start_one()
         with anyio.move_on_after(self._journal.seconds_left):
             await self._wait_until_over()
         if not self._over:
@@ -127,11 +133,14 @@ class Fork:
 
     def _start_more(self) -> None:
         while self._started < self._size and len(self._live) < self._limit:
-            index = self._started
-            self._started += 1
-            self._live.add(index)
-            # From the caller's context, so that what one branch sets reaches no other.
-            self._context.run(self._group.start_soon, self.be_branch, index, self._journal.begin(index))
+            self._start_one()
+
+    def _start_one(self) -> None:
+        index = self._started
+        self._started += 1
+        self._live.add(index)
+        # From the caller's context, so that what one branch sets reaches no other.
+        self._context.run(self._group.start_soon, self.be_branch, index, self._journal.begin(index))
 
     async def be_branch(self, index: int, journal: Journal | None) -> None:
         try:
