@@ -21,7 +21,7 @@ _NO_ANSWER = {
 _descriptors: WeakKeyDictionary[RegisteredTool, ActionDescriptor] = WeakKeyDictionary()
 
 
-def descriptor_of(tool: RegisteredTool) -> ActionDescriptor:
+def describe_tool(tool: RegisteredTool) -> ActionDescriptor:
     """Give what a model is told of a tool. It is always the same object, so it is encoded only once."""
     if tool not in _descriptors:
         _descriptors[tool] = ActionDescriptor(

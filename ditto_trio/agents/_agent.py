@@ -8,7 +8,7 @@ from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack
 
-from ditto_trio.contracts import GraphError
+from ditto_trio.contracts import MisuseError
 from ditto_trio.workers.infer import GenerationConfig, ModelProvider
 from ditto_trio.workers.interaction import Approver, McpClient, ToolContext, ToolLike
 
@@ -106,7 +106,7 @@ class Agent(Profile, Generic[Deps_contra, Output_co]):
     async def __aenter__(self) -> Self:
         """Keep a runtime, the connections to models and the lists of MCP tools, for many runs."""
         if self._exits is not None:
-            raise GraphError(f"The agent {self.name} is open already. Enter it once, around all its runs.")
+            raise MisuseError(f"The agent {self.name} is open already. Enter it once, around all its runs.")
         self._exits = AsyncExitStack()
         try:
             self._kept = await self._exits.enter_async_context(own_stage(self._tree))

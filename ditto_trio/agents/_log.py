@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.contract import Contract
-from ditto_trio.contracts import ContractError, GraphError, Message, to_json
+from ditto_trio.contracts import ContractError, Message, MisuseError, to_json
 
 _MOST_RUNS = 16
 
@@ -32,7 +32,7 @@ class Log:
 
     def require_free(self) -> None:
         if self.in_use:
-            raise GraphError(
+            raise MisuseError(
                 "Another flow or agent is using this Conversation. Stop it and wait for it to end first.",
                 code="CONVERSATION_BUSY",
             )

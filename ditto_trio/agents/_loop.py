@@ -28,8 +28,6 @@ from ._transcript import Transcript
 Route: TypeAlias = JsonObject
 """Where a call goes, in the words of the loop's subclass. It is stored."""
 
-PAUSES = ("RUN_PAUSED", "UNKNOWN_OUTCOME")
-
 
 class AgentLoop(ABC):
     """The turns of one agent in one plan. A subclass says what to ask, where calls go, and when to stop."""
@@ -194,9 +192,8 @@ class AgentLoop(ABC):
         except ScriptAssertionError:
             raise
         except Exception as error:
-            waits = isinstance(error, DittoError) and error.code in PAUSES
             from_tool = any(action.error is error for action in self.actions.values())
-            if (waits or isinstance(error, RunStoppedError)) and not from_tool:
+            if (waiting_status(error) or isinstance(error, RunStoppedError)) and not from_tool:
                 raise
             raise self.explain(error) from error
 
@@ -256,6 +253,13 @@ class AgentLoop(ABC):
             action.error = event.error
             action.say("not_started" if event.status == "failed" and not action.started else event.status)
         self.on_end(action)
+
+
+def waiting_status(error: BaseException) -> str | None:
+    """Give "paused" or "unknown" for the errors of a durable run that waits, and `None` for others."""
+    # By the code of the class, since checkpoints may not be loaded and any error may be given such a code.
+    code = type(error).code if isinstance(error, DittoError) else None
+    return "paused" if code == "RUN_PAUSED" else "unknown" if code == "UNKNOWN_OUTCOME" else None
 
 
 def reply_in(result: NodeResult[SampleOutput]) -> SampleOutput:

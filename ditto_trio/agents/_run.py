@@ -24,7 +24,7 @@ from ._profile import Kit, Profile, Tree, check_limits
 from ._spending import Limits, Spending
 from ._stage import Role, Runner, Stage, own_stage, stage_on
 from ._thread import Shared, Thread
-from ._transcript import Transcript, began_with, write_to
+from ._transcript import Transcript, open_transcript, starting_messages
 from ._turns import Turns
 
 MAX_STEPS = 50
@@ -60,7 +60,7 @@ class Run:
         self.on = _runner_of(given.get("on"))
         self.history = Conversation() if (history := given.get("history")) is None else history
         self._kept = kept
-        self._prompt = messages_of([prompt] if isinstance(prompt, Message) else prompt, self.history)
+        self._prompt = messages_of(_spelled_out(prompt), self.history)
         self._timeout = given.get("timeout") or tree.top.timeout
         self._options = cast(
             RunOptions, {k: v for k, v in given.items() if k in RunOptions.__optional_keys__}
@@ -118,7 +118,7 @@ class Run:
         top = self.shared.tree.top
         instructions = top.instructions if isinstance(top.instructions, str) else None
         settings = [self.shared.deps, instructions, list(self.shared.tree.kits[top].tools)]
-        return began_with(self.history, self._prompt), settings
+        return starting_messages(self.history, self._prompt), settings
 
     def _account_for(self, error: AgentError) -> AgentError:
         error.usage, error.history = self.shared.spending.usage, self.history
@@ -136,7 +136,7 @@ class Run:
 async def _converse(plan: Plan, thread: Thread, first: Profile, prompt: list[Message]) -> AgentResult[Any]:
     """Let `first`, or whoever has the conversation, answer the prompt."""
     peers = thread.run.tree.peers.get(first, {first.name: first})
-    with write_to(thread.history, plan, prompt) as transcript:
+    with open_transcript(thread.history, plan, prompt) as transcript:
         thread.keep_in(plan)
         if (name := plan.recall("first")) is None:
             name = thread.history.agent if thread.history.agent in peers else first.name
@@ -217,6 +217,13 @@ def _limits(agent: Profile, steps: float, given: Any) -> Limits:
     return Limits(
         chosen("max_steps", steps), chosen("max_total_tokens", math.inf), chosen("max_cost", math.inf)
     )
+
+
+def _spelled_out(prompt: Prompt) -> Prompt:
+    """Put the two forms of a prompt that only an `Agent` takes into those that the flow takes too."""
+    if isinstance(prompt, list | tuple) and prompt and all(isinstance(part, str) for part in prompt):
+        return "\n".join(prompt)  # as in ["What is this?", *pictures], with no pictures
+    return [prompt] if isinstance(prompt, Message) else prompt
 
 
 def _runner_of(on: object) -> Runner | None:

@@ -11,7 +11,7 @@ from ditto_trio.sandbox import Sandbox
 from ditto_trio.workers.infer import SAMPLE, ActionDescriptor, ModelConfig, ModelProvider, Models
 from ditto_trio.workers.interaction import TOOL, McpCapability, discover_mcp_tools, name_mcp_tools
 
-from ._action import descriptor_of
+from ._action import describe_tool
 from ._profile import Kit, Profile, Tree
 
 Runner: TypeAlias = Runtime | Plan | WorkerContext
@@ -108,7 +108,7 @@ async def _role(kit: Kit, models: Models | None, stack: AsyncExitStack) -> Role:
         model = ModelConfig(provider=provider, model=name or None)
     found = await discover_mcp_tools(kit.servers) if kit.servers else ()
     mcp = dict(zip(name_mcp_tools(found, [*kit.tools, *kit.below, *kit.handoffs]), found, strict=True))
-    offers = [descriptor_of(tool) for tool in kit.tools.values()]
+    offers = [describe_tool(tool) for tool in kit.tools.values()]
     offers += [
         ActionDescriptor(
             name=name, description=tool.description, input_schema=tool.input_schema or _NO_ARGUMENTS

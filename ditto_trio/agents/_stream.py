@@ -21,7 +21,7 @@ import anyio.lowlevel
 
 from ditto_trio._support.text import well_formed
 from ditto_trio._support.wakeup import Wakeup
-from ditto_trio.contracts import ContractError, GraphError, RunStoppedError, Usage
+from ditto_trio.contracts import ContractError, MisuseError, RunStoppedError, Usage
 
 from ._conversation import Conversation
 from ._events import AgentEvent, ReasoningDelta, TextDelta
@@ -51,7 +51,7 @@ class AgentStream(Generic[Output_co]):
     def result(self) -> AgentResult[Output_co]:
         """The run's answer. Raises its error if it failed, and `RunStoppedError` if it was left."""
         if not self._over:
-            raise GraphError("The stream has no result yet. Read its events to the end first.")
+            raise MisuseError("The stream has no result yet. Read its events to the end first.")
         if self._outcome is None:
             raise RunStoppedError("The stream was left before its run had ended.", reason="cancelled")
         if isinstance(self._outcome, BaseException):
@@ -70,14 +70,14 @@ class AgentStream(Generic[Output_co]):
         return self._run.history
 
     def steer(self, text: str) -> None:
-        """Add a user message to the next request, and stop nothing. Raises `GraphError` after the end."""
+        """Add a user message to the next request, and stop nothing. Raises `MisuseError` after the end."""
         if not isinstance(text, str) or not text.strip():
             raise ContractError("steer takes a string that is not blank.")
         self._run.thread.steer(well_formed(text))
 
     async def __aenter__(self) -> Self:
         if self._task is not None:
-            raise GraphError("A stream can be entered only once.")
+            raise MisuseError("A stream can be entered only once.")
         runtime = self._run.runtime
         self._task = self._in_task_group() if runtime is None else runtime.stream(self._work, watch=False)
         await self._task.__aenter__()
@@ -99,7 +99,7 @@ class AgentStream(Generic[Output_co]):
 
     async def __anext__(self) -> AgentEvent:
         if self._task is None:
-            raise GraphError("Enter the stream first: `async with agent.stream(...) as run`.")
+            raise MisuseError("Enter the stream first: `async with agent.stream(...) as run`.")
         await anyio.lowlevel.checkpoint_if_cancelled()
         while not self._events:
             if self._over:

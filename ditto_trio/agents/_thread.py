@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ditto_trio.contracts import GraphError, Message, from_json
+from ditto_trio.contracts import Message, MisuseError, from_json
 from ditto_trio.runtime import Plan
 from ditto_trio.workers.interaction import Approver
 
@@ -62,7 +62,7 @@ class Thread:
 
     def steer(self, text: str) -> None:
         if self._ended:
-            raise GraphError("The run has ended, so it cannot be steered. Start another.", code="RUN_ENDED")
+            raise MisuseError("The run has ended, so it cannot be steered. Start another.", code="RUN_ENDED")
         self._steering.append(text)
         if self._plan is not None:
             self._plan.remember("steering", self._steering)

@@ -46,7 +46,7 @@ class Transcript:
 
 
 @contextmanager
-def write_to(history: Conversation, plan: Plan, prompt: Sequence[Message]) -> Iterator[Transcript]:
+def open_transcript(history: Conversation, plan: Plan, prompt: Sequence[Message]) -> Iterator[Transcript]:
     """Give a plan the use of a conversation, with its prompt added."""
     log, key = log_of(history), plan.key
     log.require_free()
@@ -64,7 +64,7 @@ def write_to(history: Conversation, plan: Plan, prompt: Sequence[Message]) -> It
         log.in_use = False
 
 
-def began_with(history: Conversation, prompt: Sequence[Message]) -> list[Message]:
+def starting_messages(history: Conversation, prompt: Sequence[Message]) -> list[Message]:
     """Give the history that a run of this prompt began with, and the prompt: a `hint=` for its plan."""
     log = log_of(history)
     starts = [at for at, _ in log.runs.values() if log.messages[at : at + len(prompt)] == list(prompt)]

@@ -10,7 +10,15 @@ from typing import Any
 from ditto_trio._support.messages import parse_answer
 from ditto_trio._support.text import well_formed
 from ditto_trio._support.usage import DEFAULT_MAX_TOKENS
-from ditto_trio.contracts import ConfigError, ContractError, DittoError, Message, NodeResult, from_json
+from ditto_trio.contracts import (
+    ConfigError,
+    ContractError,
+    DittoError,
+    Message,
+    NodeResult,
+    RunStoppedError,
+    from_json,
+)
 from ditto_trio.runtime import Graph, Plan, StepEvent, StepOptions, WorkerContext
 from ditto_trio.workers.infer import SAMPLE, GenerationConfig, SampleInput, SampleOutput, cost_of
 from ditto_trio.workers.interaction import TOOL, ExternalResult, ToolContext, ToolError, ToolInput
@@ -21,7 +29,7 @@ from ._conversation import log_of
 from ._events import ReasoningDelta, TextDelta, ToolEnded, ToolStarted
 from ._hooks import HookContext
 from ._log import digest
-from ._loop import PAUSES, AgentLoop, Route, delta_in, reply_in
+from ._loop import AgentLoop, Route, delta_in, reply_in, waiting_status
 from ._outcomes import AgentError
 from ._stage import Role
 from ._thread import Thread
@@ -344,10 +352,8 @@ class Turns(AgentLoop):
 
 
 def _status_after(error: BaseException) -> str:
-    code = error.code if isinstance(error, DittoError) else None
-    if code in PAUSES:
-        return "paused" if code == "RUN_PAUSED" else "unknown"
-    return "failed" if isinstance(error, Exception) and code != "RUN_STOPPED" else "cancelled"
+    failed = isinstance(error, Exception) and not isinstance(error, RunStoppedError)
+    return waiting_status(error) or ("failed" if failed else "cancelled")
 
 
 async def _awaited(value: Any) -> Any:

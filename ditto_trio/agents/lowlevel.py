@@ -1,17 +1,20 @@
-"""The loop that `Agent` and `run_react_flow` share, for those who build another agent on it."""
+"""The loop that `Agent` and `run_react_flow` share, for those who build another agent on it.
 
-from ._action import Action, descriptor_of
+Unlike the rest of the package, it may change in any release.
+"""
+
+from ._action import Action, describe_tool
 from ._conversation import messages_of
 from ._loop import AgentLoop, Route
-from ._transcript import Transcript, began_with, write_to
+from ._transcript import Transcript, open_transcript, starting_messages
 
 __all__ = [
     "Action",
     "AgentLoop",
     "Route",
     "Transcript",
-    "began_with",
-    "descriptor_of",
+    "describe_tool",
     "messages_of",
-    "write_to",
+    "open_transcript",
+    "starting_messages",
 ]

@@ -9,10 +9,10 @@ from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.contract import Contract
 from ditto_trio.contracts import (
     ContractError,
-    GraphError,
     JsonObject,
     JsonValue,
     Message,
+    MisuseError,
     Reference,
     ToolCall,
     to_json,
@@ -228,5 +228,5 @@ _MCP_DISCOVERY = (
 def check_runner(runner: Runtime | Plan) -> Runtime | Plan:
     """Refuse a first argument that cannot run a flow."""
     if not isinstance(runner, Runtime | Plan):
-        raise GraphError(f"A flow's first argument is a Runtime or a Plan, not {type(runner).__name__}.")
+        raise MisuseError(f"A flow's first argument is a Runtime or a Plan, not {type(runner).__name__}.")
     return runner

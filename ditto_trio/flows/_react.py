@@ -14,7 +14,7 @@ from ditto_trio._support.schema import schema_validator
 from ditto_trio._support.text import well_formed
 from ditto_trio._support.usage import sum_usage
 from ditto_trio.agents import AgentError, Conversation
-from ditto_trio.agents.lowlevel import began_with, descriptor_of, messages_of, write_to
+from ditto_trio.agents.lowlevel import describe_tool, messages_of, open_transcript, starting_messages
 from ditto_trio.contracts import (
     ContractError,
     DittoError,
@@ -157,12 +157,12 @@ async def run_react_flow(
     loop = ReactLoop(request, limits, idempotent, waiting)
 
     async def react(plan: Plan, prompt: list[Message]) -> None:
-        with write_to(history, plan, prompt) as transcript:
+        with open_transcript(history, plan, prompt) as transcript:
             await loop.run(plan, transcript)
 
     # Tells this flow from others with its prompt, and is what the first release knew a flow by.
     durable = options.get("checkpoint") or (isinstance(runner, Plan) and runner.key)
-    hint = (began_with(history, news), (asked, news)) if durable else None
+    hint = (starting_messages(history, news), (asked, news)) if durable else None
     try:
         # Around the plan, so that a durable run that is out of time can resume.
         with anyio.move_on_after(seconds):
@@ -213,7 +213,7 @@ def _describe(tools: Sequence[Offer]) -> tuple[ActionDescriptor, ...]:
 
 def _descriptor_of(tool: object) -> ActionDescriptor:
     if isinstance(tool, RegisteredTool):
-        return descriptor_of(tool)
+        return describe_tool(tool)
     if not isinstance(tool, ActionDescriptor):
         raise ContractError(
             "tools takes registered tools, MCP capabilities and action descriptors, not "

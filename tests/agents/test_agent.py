@@ -219,7 +219,7 @@ async def test_media_and_broken_characters_in_a_prompt_reach_the_model_well_form
         {"type": "text", "text": "What is this? \ufffd"},
         dict(picture),
     ]
-    await Agent(model).run("\udc00?", history=result.history)
+    await Agent(model).run(["\udc00?"], history=result.history)
     assert contents(result.history)[2:] == ["\ufffd?", "Yes"]
 
 

@@ -362,3 +362,18 @@ async def test_a_result_that_only_the_saved_conversation_knows_is_not_forgotten(
     with pytest.raises(UnknownOutcomeError):
         await agent.run("Go", history=(history := Conversation.from_json(data)), checkpoint=checkpoint)
     assert statuses(history) == {"a": "success"}
+
+
+async def test_a_stream_inside_a_durable_plan_pauses_and_resumes_with_it(bank, checkpoint):
+    async def watch(plan):
+        async with bank.agent().stream("Go", on=plan) as run:
+            async for event in run:
+                seen.append(type(event))
+        return run.result.output
+
+    seen = []
+    async with Runtime(sandbox=EVERYTHING) as runtime:
+        (question,) = await pause_of(runtime.plan(watch, checkpoint=checkpoint))
+        await checkpoint.answer(question.id, True)
+        assert await runtime.plan(watch, checkpoint=checkpoint) == "Refunded"
+    assert seen == [ToolStarted, ApprovalNeeded, ToolStarted, ToolEnded, TextDelta]

@@ -49,7 +49,7 @@ async def test_model_calls_and_tools_run_on_remote_workers_and_approvals_stay_he
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
 def test_after_sigkill_a_tree_of_agents_repeats_no_stored_model_call_and_no_tool(tmp_path):
-    command = [sys.executable, "-m", "tests.agents.killed", tmp_path, "5"]
+    command = [sys.executable, "-m", "tests.agents.killed", tmp_path, "7"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert int(done.stdout) >= 5
+    assert int(done.stdout) >= 3

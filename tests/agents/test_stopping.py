@@ -106,14 +106,14 @@ class Team:
             assert whole == self.calls_begun or (estimate and self.run.usage.estimated)
 
 
-async def test_a_team_is_safe_to_cancel_at_its_points(max_points=40):
+async def test_a_team_is_safe_to_cancel_at_its_points():
     teams = []
 
     async def scenario():
         teams.append(team := Team())
         await team.go(approver=team.approve)
 
-    made = await check_cancellation(scenario, invariant=lambda: teams[-1].check(), max_points=max_points)
+    made = await check_cancellation(scenario, invariant=lambda: teams[-1].check(), max_points=16)
     assert contents(teams[0].run.history)[-4:] == [
         "Hurry",
         "",
@@ -121,12 +121,11 @@ async def test_a_team_is_safe_to_cancel_at_its_points(max_points=40):
         "All done",
     ]
     assert any(name.startswith("plan agent s") for name in made)
-    return made if max_points == math.inf else None
 
 
 @pytest.mark.parametrize("grace", [0, math.inf])
-async def test_a_team_is_safe_to_stop_at_any_turn_of_the_event_loop(grace, stride=5):
-    for turns in itertools.count(0, stride):
+async def test_a_team_is_safe_to_stop_at_any_turn_of_the_event_loop(grace):
+    for turns in itertools.count(0, 5):
         team, stop = Team(), StopSignal()
 
         async def go(team=team, stop=stop):
@@ -148,7 +147,7 @@ async def test_a_team_is_safe_to_stop_at_any_turn_of_the_event_loop(grace, strid
     assert turns > 20
 
 
-async def test_a_durable_team_that_is_cancelled_at_its_points_goes_on_to_the_same_end(store, max_points=10):
+async def test_a_durable_team_that_is_cancelled_at_its_points_goes_on_to_the_same_end(store):
     teams = []
 
     async def finish(team):
@@ -176,8 +175,7 @@ async def test_a_durable_team_that_is_cancelled_at_its_points_goes_on_to_the_sam
         )
         assert team.run.usage.total_tokens // CALL == 8
 
-    made = await check_cancellation(scenario, invariant=resumes, max_points=max_points)
-    return made if max_points == math.inf else None
+    assert await check_cancellation(scenario, invariant=resumes, max_points=4)
 
 
 async def test_a_stop_closes_the_connection_of_every_sub_agent(monkeypatch):

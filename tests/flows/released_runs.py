@@ -1,4 +1,4 @@
-"""The flows of fixtures/react-runs-v1.sql. Running this file on the first release, in that folder, wrote it."""
+"""The flows of fixtures/react-runs-v1.sql. This file wrote it, run there on the first release."""
 
 import sqlite3
 
