@@ -107,6 +107,8 @@ class Sandbox:
         Files and folders whose name matches a pattern in `exclude`, like `".*"`, are left out. A subfolder
         that cannot be read, or that leads out of the workspace, is an error: it is passed to `on_error` if
         that is given, and raised if not.
+
+        Links to folders are not followed. More than a million files is an error.
         """
         name = os.fspath(folder)
         self.require("read", name)
