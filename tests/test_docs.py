@@ -87,7 +87,7 @@ def test_the_readmes_question_is_answered_from_the_page_on_stopping():
 
 def test_every_page_and_example_is_listed():
     readme, examples = read("README.md"), read("docs/examples.md")
-    assert [page for page in PAGES if f"({page})" not in readme] == ["docs/index.md"]
+    assert [page for page in PAGES if f"({page})" not in readme] == []
     assert [file.name for file in (ROOT / "examples").glob("*.py") if f"`{file.stem}`" not in examples] == []
 
 
