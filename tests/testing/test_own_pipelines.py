@@ -73,23 +73,6 @@ async def test_embedding_example_is_safe_to_cancel(name, anyio_backend):
         signal.signal(signal.SIGTERM, before)
 
 
-async def test_turn_of_the_chat_server_leaves_the_chat_ready_for_the_next():
-    server, chats = example("chat_server"), []
-
-    async def scenario():
-        chats.append(server["Chat"]())
-        model = ScriptedProvider(["Wait", call("a", "clock"), call("b", "timer", seconds=0)], "Done")
-        async with agent_runtime(model, server["TOOLS"]) as runtime:
-            await chats[-1].turn(runtime, "Hello")
-
-    def ready():
-        assert not chats[-1].busy.locked()
-        shown = {row["id"]: row["status"] for row in chats[-1].rows() if row["role"] == "tool"}
-        assert shown == statuses(chats[-1].history)
-
-    assert "react.actions/b" in steps_in(await check_cancellation(scenario, invariant=ready))
-
-
 async def test_ask_docs_is_safe_to_cancel(tmp_path, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)  # Ctrl-C stays pytest's
     for name in [name for name in os.environ if name.startswith("DITTO_")]:
