@@ -31,7 +31,7 @@ class Fleet:
 
     def __init__(self, place, folder, lease):
         self.lease = lease
-        self.log = folder / "workers.log"
+        self._folder = folder
         self._effects = folder / "effects"
         self._effects.touch()
         self._started = []
@@ -63,11 +63,14 @@ class Fleet:
     def start(self):
         backend = ["--backend", ["trio", "asyncio"][len(self._started) % 2]]
         env = os.environ | {"EFFECTS": str(self._effects)}
-        with open(self.log, "a") as log:
+        with open(self._folder / f"worker-{len(self._started)}.log", "a") as log:
             self._started.append(
                 subprocess.Popen(self._command + backend, cwd=ROOT, env=env, stdout=log, stderr=log)
             )
         return self._started[-1]
+
+    def log_of(self, worker):
+        return (self._folder / f"worker-{self._started.index(worker)}.log").read_text()
 
     def effects(self):
         return self._effects.read_text().splitlines()
@@ -82,7 +85,7 @@ async def prove(place, folder, *, runs, size, faults, lease, seed):
     chance, reported = random.Random(seed), set()
 
     async def strike(fault):
-        worker = workers.pop(chance.randrange(len(workers)))
+        worker = workers[place_in_fleet := chance.randrange(size)]
         if fault == "restart":
             await anyio.to_thread.run_sync(postgres_server().stop)
             await anyio.to_thread.run_sync(postgres_server().start)
@@ -91,10 +94,16 @@ async def prove(place, folder, *, runs, size, faults, lease, seed):
             await anyio.sleep(chance.uniform(1.2, 2) * lease)
             worker.send_signal(signal.SIGCONT)
         else:
-            assert worker.poll() is None, fleet.log.read_text()
             worker.send_signal({"kill": signal.SIGKILL, "leave": signal.SIGTERM}[fault])
-            worker = fleet.start()
-        workers.append(worker)
+            workers[place_in_fleet] = fleet.start()
+
+    def supervise():
+        """Replace a worker that could not start because PostgreSQL was away. No other may have ended."""
+        for number, worker in enumerate(workers):
+            if worker.poll() is not None:
+                log = fleet.log_of(worker)
+                assert log.startswith("ditto-trio: ") and "PostgreSQL" in log, log[-3000:]
+                workers[number] = fleet.start()
 
     async def make_trouble():
         for count, fault in enumerate(chance.sample(faults, len(faults)), 1):
@@ -122,6 +131,7 @@ async def prove(place, folder, *, runs, size, faults, lease, seed):
                 statuses = Counter()
                 while statuses["finished"] + statuses["failed"] < runs:
                     await anyio.sleep(0.05 + runs / 2000)
+                    supervise()
                     with suppress(CheckpointError):  # PostgreSQL is away, or a worker has the run
                         await attend()
                         statuses = Counter(run.status for run in await jobs.list_runs(limit=10_000))
