@@ -111,7 +111,7 @@ class HttpClient:
         *,
         client: "httpx.AsyncClient | None" = None,
         tls: "ssl.SSLContext | None" = None,
-        max_connections: int = 512,
+        max_connections: int = 1000,
     ) -> None:
         self._client = client
         self._tls = tls

@@ -23,8 +23,9 @@ from typing import NamedTuple
 import anyio
 import sniffio
 
+from tests.support.streaming_model import TOKEN, model_server
+
 from .agent_contenders import CONTENDERS, OURS, PEERS
-from .agent_server import TOKEN, model_server
 
 ROUNDS = 3
 FILLER = "The parcel left the depot on Monday and is expected soon. " * 8

@@ -1,6 +1,6 @@
-"""Put troubled runs through every placement, on both backends, and look for leaks.
+"""Put troubled graphs, agents and jobs through every placement, on both backends, and look for leaks.
 
-python -m tests.soak [RUNS]
+python -m tests.soak [RUNS [BACKEND]]
 
 Runs fail, are cancelled and are stopped at random, while worker processes are drained, killed and started
 again. Afterwards no task, socket, process or capacity slot may be left, here or in a worker, and the memory
@@ -13,6 +13,7 @@ import gc
 import os
 import random
 import sys
+import tempfile
 import time
 import uuid
 from contextlib import AsyncExitStack, suppress
@@ -25,10 +26,13 @@ from ditto_trio import DittoError, Graph, RunRecord, Runtime, StopSignal, define
 from tests.support.nats import NatsServer
 from tests.support.placements import Server, until
 from tests.support.programs import free_port
+from tests.support.streaming_model import model_server
 
+from .agents import open_agents
 from .worker import CAPACITY, NODES, census, work
 
-CALLERS, BATCHES = 24, 10
+CALLERS, BATCHES = 48, 10
+KINDS = {"local graphs": 900, "placed graphs": 65, "agents": 20, "sub-agents": 10, "jobs": 5}  # in 1,000 runs
 BURSTS, BURST_CALLERS, BURST_CALLS = 3, 8, 8
 GROWTH = 1.10  # of Python's allocated blocks, from the first batch to the last
 PLACES = {"direct": 10, "ipc": 5, "nats": 4, "http": 1}  # with the share of the steps that each gets
@@ -48,8 +52,8 @@ def fork(places):
 GRAPHS = {(left, right): fork((left, right)) for left in PLACES for right in PLACES}
 
 
-async def one_run(runtime, rng, tally):
-    graph = GRAPHS[tuple(rng.choices(list(PLACES), list(PLACES.values()), k=2))]
+async def one_graph(runtime, rng, tally, places):
+    graph = GRAPHS[tuple(rng.choices(list(places), list(places.values()), k=2))]
     jobs = [{"sleep": rng.choice([0, 0, 0.002, 0.02]), "fail": rng.random() < 0.03} for _ in range(4)]
     record, signal, trouble = (
         RunRecord(),
@@ -72,7 +76,6 @@ async def one_run(runtime, rng, tally):
         assert step.status != "running", record
         assert not (step.status == "succeeded" and job["fail"]), record
         tally[step.status] += 1
-    tally["runs"] += 1
 
 
 class Place:
@@ -138,13 +141,15 @@ class Place:
         assert descriptors(self.server.process.pid) <= before, (self.kind, before)
 
 
-async def soak(runs, broker):
+async def soak(runs, broker, origin, folder):
     rng, tally, blocks = random.Random(1), collections.Counter(), []
 
     async def call_until(total):
         while tally["begun"] < total:
             tally["begun"] += 1
-            await one_run(runtime, rng, tally)
+            (kind,) = rng.choices(list(KINDS), list(KINDS.values()))
+            await runners[kind](rng, tally)
+            tally[kind] += 1
 
     async def replace(place):
         await anyio.sleep(0.5)
@@ -153,9 +158,20 @@ async def soak(runs, broker):
         await processes.start(place.keep, rng)
         tally["restarts"] += 1
 
-    direct = define_worker("SOAK", nodes={"DIRECT.WORK": work, "DIRECT.CENSUS": census}, concurrency=CAPACITY)
+    direct = define_worker("SOAK", nodes={"DIRECT.WORK": work, "DIRECT.CENSUS": census}, concurrency=CALLERS)
     tasks = len(anyio.get_running_tasks())
-    async with Runtime(workers={"direct": direct}) as runtime, anyio.create_task_group() as processes:
+    async with (
+        Runtime(workers={"direct": direct}) as runtime,
+        open_agents(runtime, origin, folder) as agents,
+        anyio.create_task_group() as processes,
+    ):
+        runners = {
+            "local graphs": partial(one_graph, runtime, places={"direct": 1}),
+            "placed graphs": partial(one_graph, runtime, places=PLACES),
+            "agents": partial(agents.one_run, delegate=False),
+            "sub-agents": partial(agents.one_run, delegate=True),
+            "jobs": agents.one_job,
+        }
         places = [Place(kind, runtime, broker) for kind in ("ipc", "http", "nats")]
         for place in places:
             await processes.start(place.keep, rng)
@@ -164,18 +180,20 @@ async def soak(runs, broker):
                 for _ in range(CALLERS):
                     group.start_soon(call_until, runs * batch // BATCHES)
                 group.start_soon(replace, places[batch % 3])
-            assert not runtime._engine.calls and not any(worker.active for worker in runtime.workers())
+            assert not any(worker.active for worker in runtime.workers())
             for place in places:
                 if place.kind != "ipc":  # which has one caller for life
                     await place.check_descriptors()
                 await place.check_is_idle()
+            assert len(runtime._engine.calls) <= 1  # the queue's worker
             gc.collect()
             blocks.append(sys.getallocatedblocks())
+            print(f"  after {tally['begun']:,} runs: {blocks[-1]:,} allocated blocks", flush=True)
         for place in places:
             place.restart.set()
     assert len(anyio.get_running_tasks()) == tasks
     assert blocks[-1] <= blocks[0] * GROWTH, blocks
-    return dict(tally), blocks
+    return dict(tally)
 
 
 def descriptors(pid="self"):
@@ -186,12 +204,13 @@ def children():
     return "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
 
 
-for backend in ("trio", "asyncio"):
-    start, before = time.monotonic(), descriptors()
-    with NatsServer() as nats:
-        tally, blocks = anyio.run(
-            soak, int(sys.argv[1] if sys.argv[1:] else 100_000) // 2, nats, backend=backend
-        )
+runs, backends = int(sys.argv[1]) if sys.argv[1:] else 1_000_000, sys.argv[2:] or ["trio", "asyncio"]
+for backend in backends:
+    start, cpu, before = time.monotonic(), sum(os.times()[:4]), descriptors()
+    with NatsServer() as nats, model_server() as origin, tempfile.TemporaryDirectory() as folder:
+        tally = anyio.run(soak, runs // len(backends), nats, origin, folder, backend=backend)
     assert (descriptors(), children()) == (before, [])
-    print(f"{backend}: {tally} in {time.monotonic() - start:.0f} s")
-    print(f"  allocated blocks after each batch: {blocks}", flush=True)
+    seconds = (
+        f"{time.monotonic() - start:.0f} s, with {sum(os.times()[:4]) - cpu:.0f} s of CPU in all processes"
+    )
+    print(f"{backend}: {tally} in {seconds}", flush=True)
