@@ -220,7 +220,7 @@ async def _borrow(origin: Origin) -> "Connection":
     idle = origin.idle
     while idle and idle[0][0] < time.monotonic() - _KEEP_ALIVE:
         await idle.popleft()[1].aclose()
-    while idle and not idle[-1][1].reusable:
+    while idle and not idle[-1][1].is_quiet():
         await idle.pop()[1].aclose()
     return idle.pop()[1] if idle else origin.new_connection()
 

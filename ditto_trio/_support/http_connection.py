@@ -29,6 +29,7 @@ from anyio.streams.tls import TLSStream
 from .http_errors import HttpError, bad_header, cut_off, not_connected, silent
 
 _LONGEST_HEAD = 200_000
+_WORTH_A_COPY = 200_000  # a shorter body is joined to the head, which saves a write
 _PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 _NAME = re.compile(rb"[\w!#$%&'*+.^`|~-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -99,8 +100,12 @@ class Connection(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
 
     @property
     def reusable(self) -> bool:
-        """Whether another request may follow. An idle socket is readable only if the server has hung up."""
-        if not (self._reply.complete and self._reply.keep_alive) or self._raw.fileno() < 0:
+        """Whether the latest reply has come whole, and allows another request."""
+        return self._reply.complete and self._reply.keep_alive
+
+    def is_quiet(self) -> bool:
+        """Say whether an idle connection is still good. It is readable only if the server has hung up."""
+        if self._raw.fileno() < 0:
             return False
         poll = select.poll()
         poll.register(self._raw, select.POLLIN)
@@ -120,7 +125,7 @@ class Connection(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
             except _LOST as error:
                 raise not_connected(error, by_proxy=proxy is not None) from None
         self._patience = timeouts["read"]
-        reply = await self._exchange(head + request.content)
+        reply = await self._exchange(head, request.content)
         return httpx.Response(reply.status, headers=reply.headers, stream=self)
 
     def __aiter__(self) -> Self:  # type: ignore[override]
@@ -142,11 +147,12 @@ class Connection(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
             with anyio.CancelScope(shield=True):
                 await self._socket.aclose()
 
-    async def _exchange(self, request: bytes) -> _Reply:
+    async def _exchange(self, head: bytes, body: bytes = b"") -> _Reply:
         reply = self._reply = _Reply()
         # A server may refuse a request and hang up before it has read it all. Its reply says why.
         with self._while_patient() as scope, suppress(*_LOST):
-            await self._stream.send(request)
+            for piece in (head + body,) if len(body) < _WORTH_A_COPY else (head, body):
+                await self._stream.send(piece)
         if scope.cancelled_caught:
             raise silent()
         unused = 0

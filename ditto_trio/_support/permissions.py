@@ -1,5 +1,6 @@
 """The kinds of permission that a sandbox gives, and the one spelling of a network origin."""
 
+import functools
 from urllib.parse import urlsplit
 
 SWITCHES = ("read", "write", "execute")
@@ -9,6 +10,7 @@ PERMISSION_PREFIX = "DITTO_SHARED_SANDBOX_ALLOW_"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
+@functools.lru_cache(maxsize=128)  # it is asked on every model call
 def origin_of(url: str) -> str | None:
     """Give the scheme, host and port of an HTTP(S) URL in one spelling. One with a password has none."""
     try:

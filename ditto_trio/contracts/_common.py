@@ -19,8 +19,12 @@ class Reference(Contract):
     digest: str | None = None
 
 
+class _WithRoom(Contract):
+    __slots__ = ("_done",)  # for _support/histories.py. It is no field, so it is never copied or compared.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, weakref_slot=True)
-class Message(Contract):
+class Message(_WithRoom):
     """One turn of a conversation.
 
     `content` is a string, any JSON value, or a list of parts: `{"type": "text", "text": ...}`,

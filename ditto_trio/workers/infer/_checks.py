@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from ditto_trio._support.histories import for_each_message
 from ditto_trio._support.memo import Memo
 from ditto_trio._support.messages import checked_message
 from ditto_trio._support.rules import settings_of
 from ditto_trio._support.settings import Generation
 from ditto_trio._support.text import well_formed
-from ditto_trio.contracts import ContractError, from_json, to_json
+from ditto_trio.contracts import ContractError, JsonValue, Message, from_json, to_json
 
 from ._contracts import ActionDescriptor, GenerationConfig, ModelConfig, SampleInput
 
@@ -83,9 +84,11 @@ def checked_request(raw: object) -> SampleInput:
     if type(raw) is SampleInput and _has_usual_types(raw):
         # The long way below gives the same error, but with the place.
         with suppress(ContractError):
-            schema, metadata = well_formed(to_json([raw.output_schema, raw.metadata]))
+            schema, metadata = raw.output_schema, raw.metadata
+            if schema is not None or metadata is not None:
+                schema, metadata = well_formed(to_json([schema, metadata]))
             return SampleInput(
-                messages=list(map(checked_message, raw.messages)),
+                messages=for_each_message(raw.messages, "check", _checked),
                 model=None if raw.model is None else _remembered(ModelConfig, raw.model),
                 generation=None if raw.generation is None else _remembered(GenerationConfig, raw.generation),
                 actions=raw.actions and [_remembered(ActionDescriptor, action) for action in raw.actions],
@@ -96,6 +99,11 @@ def checked_request(raw: object) -> SampleInput:
                 keep_slips=raw.keep_slips,
             )
     return decoded(SampleInput, raw)
+
+
+def _checked(message: Message) -> tuple[JsonValue, JsonValue, Message]:
+    copy = checked_message(message)
+    return copy.content, copy.metadata, copy
 
 
 def _has_usual_types(raw: SampleInput) -> bool:

@@ -49,7 +49,9 @@ class Fallback:
         for choice in choices:
             # Options and an endpoint are meant for one vendor.
             own = asked if choice.name == first.name else ModelConfig()
-            turn = replace(request, model=replace(own, provider=choice.name, model=choice.model))
+            turn = request
+            if (asked.provider, asked.model) != (choice.name, choice.model):
+                turn = replace(request, model=replace(own, provider=choice.name, model=choice.model))
             try:
                 output = await choice.provider.invoke(turn, watch if others else report)
             except Exception as error:

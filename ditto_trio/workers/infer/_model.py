@@ -3,12 +3,13 @@
 import functools
 import json
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import fields, replace
+from operator import attrgetter
 
 from ditto_trio._support.messages import parse_answer
 from ditto_trio._support.schema import schema_validator
 from ditto_trio._support.usage import cost_nothing
-from ditto_trio.contracts import ContractError, JsonObject, JsonValue, Usage, to_json
+from ditto_trio.contracts import ContractError, JsonObject, JsonValue, Usage
 
 from ._budget import TokenBudget, pay_for
 from ._checks import check_sample, decoded
@@ -25,6 +26,7 @@ from ._fallback import Fallback, max_tokens_of
 from ._slips import checked_reply, invalid_output
 
 _SETTINGS = tuple(GenerationConfig.__annotations__)
+_COUNTS = attrgetter(*(field.name for field in fields(Usage)))
 _DELTAS = ("text_delta", "reasoning_delta")
 
 
@@ -62,8 +64,9 @@ class Model:
     async def call(self, request: SampleInput, report: Report) -> SampleOutput:
         """Make one call. An answer to `output_schema` is not yet read."""
         check_sample(request)
-        output = await self._invoke(replace(request, model=self._choice, metadata=self._metadata), report)
-        return checked_reply(output, request)
+        if request.model != self._choice or request.metadata is not self._metadata:
+            request = replace(request, model=self._choice, metadata=self._metadata)
+        return checked_reply(await self._invoke(request, report), request)
 
     async def _ask_provider(self, request: SampleInput, report: Report) -> SampleOutput:
         streamed = False
@@ -105,7 +108,7 @@ def _decoded(reply: object) -> SampleOutput:
         output = decoded(SampleOutput, reply)
     except ContractError as error:
         raise invalid_output(str(error)) from None
-    if output.usage and any(count < 0 for count in to_json(output.usage).values()):
+    if output.usage and any(count and count < 0 for count in _COUNTS(output.usage)):
         raise invalid_output("it counts a negative number of tokens.")
     return output
 

@@ -58,7 +58,9 @@ def checked_reply(output: SampleOutput, request: SampleInput) -> SampleOutput:
     broken = [given.get(call.id) for call in calls]
     if request.keep_slips:
         ids = CallIds(request.messages)
-        calls = tuple(replace(call, id=ids.unique(call.id)) for call in calls)
+        calls = tuple(
+            call if (id := ids.unique(call.id)) == call.id else replace(call, id=id) for call in calls
+        )
     elif len({call.id for call in calls if call.id}) < len(calls):
         raise invalid_output("its action requests need distinct ids.")
     declared, slips = [action.name for action in request.actions or ()], {}

@@ -139,7 +139,7 @@ class Endpoint:
         if not (model := choice.model or config.model):
             variable = f"DITTO_SHARED_PROVIDER_{self.name.upper().replace('-', '_')}_MODEL"
             require(False, f"no model is named for provider {self.name}; set model.model or {variable}")
-        options = _merged(self._options, to_json(choice.provider_options or {}))
+        options = _merged(self._options, to_json(choice.provider_options) if choice.provider_options else {})
         stream, mode = options.pop("stream", True), options.pop("structuredOutput", "native")
         require(
             mode in ("native", "tool", "prompt"), "the option structuredOutput must be native, tool or prompt"

@@ -12,6 +12,7 @@ import pydantic_core
 
 from ditto_trio._support.canonical import dump_json
 from ditto_trio._support.dialects import Dialect
+from ditto_trio._support.histories import for_each_message
 from ditto_trio._support.memo import Memo
 from ditto_trio._support.messages import copy_of, media_in, text_of
 from ditto_trio.contracts import JsonValue, Message, to_json
@@ -48,18 +49,19 @@ class Request(NamedTuple):
     body: dict[str, Any]
 
 
-def encode_messages(messages: Iterable[Message], encode: Callable[[Message], T]) -> list[T]:
+def encode_messages(messages: Sequence[Message], encode: Callable[[Message], T]) -> list[T]:
     """Give `encode` of each message. It is called only for those that are new to it, or were changed."""
-    encoded, recall = [], _messages.get
-    for message in messages:
-        known = recall(message)
+
+    def recall(message: Message) -> tuple[JsonValue, JsonValue, T]:
+        known = _messages.get(message)
         if not (
             known and known[0] is encode and known[1] == message.content and known[2] == message.metadata
         ):
             copy = copy_of(message)  # to compare with next time
             known = _messages.keep(message, (encode, copy.content, copy.metadata, encode(copy)))
-        encoded.append(known[3])
-    return encoded
+        return known[1:]
+
+    return for_each_message(messages, encode, recall)
 
 
 def encode_actions(
