@@ -2,6 +2,7 @@
 
 import json
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 
@@ -97,6 +98,8 @@ async def open_agents(runtime, origin, folder):
         anyio.create_task_group() as group,
     ):
         jobs = JobQueue(store)
-        group.start_soon(jobs.work, runtime, {"two_steps": two_steps, "agent": Job(helper, own_runtime=True)})
+        known = {"two_steps": two_steps, "agent": Job(helper, own_runtime=True)}
+        # The soak keeps its event loop full, so on a busy machine a short lease would lapse.
+        group.start_soon(partial(jobs.work, runtime, known, lease=300))
         yield Agents(helper, boss, jobs)
         group.cancel_scope.cancel()
