@@ -23,7 +23,11 @@ def add_parser(subparsers: Any) -> None:
     add("--services", metavar="MODULE:NAME", help="a mapping from names to service profiles")
     add("--config", metavar="FILE", help="(default: ./ditto.yaml, if there is one)")
     add("--memory", default="ditto-memory.db", metavar="FILE", help="for MEMORY (default: ditto-memory.db)")
-    add("--store", metavar="FILE_OR_URL", help="a SQLite file or a postgresql:// URL; run again to resume")
+    add(
+        "--checkpoint",
+        metavar="FILE_OR_URL",
+        help="a SQLite file or a postgresql:// URL; run again to resume",
+    )
     add("--run-id", metavar="ID", help="in that store (default: made from the file's id and the input)")
     add("--timeline", type=Path, metavar="FILE", help="write an HTML timeline, even if the run fails")
     add("--backend", choices=["trio", "asyncio"], default="trio", help="(default: trio)")

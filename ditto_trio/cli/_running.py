@@ -30,8 +30,8 @@ _BUILT_IN = ("context", "infer", "interaction", "memory", "retrieval")
 
 
 def run_file(arguments: argparse.Namespace) -> None:
-    if arguments.run_id is not None and arguments.store is None:
-        raise ConfigError("--run-id goes with --store.")
+    if arguments.run_id is not None and arguments.checkpoint is None:
+        raise ConfigError("--run-id goes with --checkpoint.")
     if (page := arguments.timeline) and (not page.parent.is_dir() or page.is_dir()):
         raise ConfigError(f"--timeline needs the name of a file in a folder that exists, not {page}.")
     file, input = load_agent_file(arguments.file), _read_input(arguments.input)
@@ -71,8 +71,8 @@ async def _run(
         profiles = await _mapping(arguments.services, stack)
         workers |= await _built_in_workers(_needed(file, workers), arguments.memory, stack)
         checkpoint, run_id = None, arguments.run_id or f"{file.id[:64]}-{digest(input)[:12]}"
-        if arguments.store is not None:
-            store = await stack.enter_async_context(store_at(arguments.store, create=True))
+        if arguments.checkpoint is not None:
+            store = await stack.enter_async_context(store_at(arguments.checkpoint, create=True))
             checkpoint = Checkpoint(store, run_id)
         async with open_agent_file(file, workers=workers, service_profiles=profiles, config=config) as agent:
             try:

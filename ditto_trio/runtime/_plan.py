@@ -218,7 +218,8 @@ class Plan:
             return StepTimeoutError(f"A branch of {self._call.name!r} was cancelled after {seconds:g} s.")
 
         def run(journal: ForkJournal) -> Awaitable[list[Any]]:
-            return Fork(run_branch, len(branches), winners, limit, journal).run(too_late)
+            grace = self._call.options.error_grace
+            return Fork(run_branch, len(branches), winners, limit, grace, journal).run(too_late)
 
         if (stored := self._journal) is None:
             return await self._state.spend(lambda: run(Unstored(seconds)))

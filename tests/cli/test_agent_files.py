@@ -87,7 +87,7 @@ def test_run_takes_your_workers_and_profiles_and_delivers_output_beside_its_own(
 
 def test_sigterm_stops_a_run_and_the_same_command_resumes_it(command):
     steps = graph(leaf("a", type="OWN.TERMINATE"), leaf("b", "a", type="CONTEXT.LOAD", input={"sources": []}))
-    arguments = "--workers", "agent_file_workers:stopping", "--store", "runs.db"
+    arguments = "--workers", "agent_file_workers:stopping", "--checkpoint", "runs.db"
     status, out, err = command("run", *arguments, definition=agent(steps))
     assert (status, out) == (1, "") and "stopped" in err
     assert json.loads(command("run", *arguments)[1]) == {"a": "finished", "b": {"items": []}}
@@ -98,7 +98,7 @@ def test_sigterm_stops_a_run_and_the_same_command_resumes_it(command):
     [
         (["--input", "Hello"], "needs quotes"),
         (["--input", "NaN"], "not JSON"),
-        (["--run-id", "r"], "goes with --store"),
+        (["--run-id", "r"], "goes with --checkpoint"),
         (["--timeline", "agent.json"], "would overwrite"),
         (["--timeline", "no/such.html"], "folder that exists"),
         (["--workers", "agent_file_workers:shout"], "must be a mapping"),

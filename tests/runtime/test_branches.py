@@ -65,6 +65,13 @@ async def test_after_an_error_no_branch_starts_the_started_ones_finish_and_the_e
     assert (type(job.error), slow.outcome, never.outcome) == (KeyError, "finished", None)
 
 
+async def test_the_error_grace_limits_how_long_the_other_branches_may_take():
+    slow = Gate()
+    with pytest.raises(KeyError):
+        await run(lambda plan: plan.gather(does(slow), after(slow, raises(KeyError()))), error_grace=0)
+    assert slow.outcome == "cancelled"
+
+
 async def test_map_runs_no_more_branches_at_a_time_than_it_is_allowed():
     running, most = set(), []
 

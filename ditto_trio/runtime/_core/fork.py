@@ -4,7 +4,7 @@ Invariants:
 
 1. A branch's task never raises, so no branch is cancelled for another's error and no error is wrapped.
 2. A fork is *over* once its result or its error is certain. After that no branch starts. Those that are left
-   drain if all were needed, and are otherwise cancelled. Either way they are awaited.
+   may finish within `error_grace` if all were needed, and are otherwise cancelled. All are awaited.
 3. The journal hears of a winner or a timeout before anything is cancelled for it. On a resume its verdict
    stands, whichever branch comes first this time.
 """
@@ -58,16 +58,19 @@ class Fork:
         size: int,
         needed: int | None,
         limit: float,
+        error_grace: float,
         journal: ForkJournal,
     ) -> None:
         self._run_branch = run_branch
         self._needed = needed
+        self._error_grace = error_grace
         self._journal = journal
         verdict = self._verdict = journal.verdict
         # Decided in an earlier call. It is over only once the branches have been replayed that far.
         self._decided = verdict.timed_out or verdict.failed is not None or len(verdict.winners) == needed
         self._size = size if verdict.failed is None else verdict.started
         self._limit = limit if verdict.failed is None else math.inf
+        self._stored = min(verdict.stored, self._size)
         self._winners = list(verdict.winners)
         self._timed_out = verdict.timed_out
         self._results: dict[int, Any] = {}
@@ -105,10 +108,9 @@ class Fork:
 
     async def _supervise(self) -> None:
         # Branches that hold their places may be waiting for the replay of those behind them.
-        stored = min(self._verdict.stored, self._size)
-        while not self._over and self._started < stored:
+        while not self._over and self._started < self._stored:
             await self._journal.drain()
-            if not self._over and self._started < stored:
+            if not self._over and self._started < self._stored:
                 self._start_one()
         with anyio.move_on_after(self._journal.seconds_left):
             await self._wait_until_over()
@@ -120,7 +122,8 @@ class Fork:
                     self._journal.time_out()
                     return self._end()
             await self._wait_until_over()
-        await self._journal.drain()  # the last branch to end cancels this
+        with anyio.move_on_after(math.inf if self._decided else self._error_grace):
+            await self._journal.drain()  # the last branch to end cancels this
         self._cancel_the_rest()
 
     async def _wait_until_over(self) -> None:
@@ -184,6 +187,8 @@ class Fork:
         self._errors[index] = error or raised  # no error means a `Paused`, in a plan inside a step
         if not self._over and (culprit := self._culprit(index)) is not None:
             self._failed = culprit
+            while self._started < self._stored:  # these had started before the error came
+                self._start_one()
             self._journal.fail(culprit)
             self._end()
 
