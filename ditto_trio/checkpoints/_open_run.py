@@ -2,9 +2,10 @@
 
 Invariants:
 
-1. A call is *owed* while it is stored, its function is running, and the replay has not come to it. A call
-   that is new waits until none is owed. A plan that has changed never gets that far, so it repeats no effect.
-2. After `abort`, no step starts, and the call raises that error even if a plan swallows it.
+1. A stored call is *owed* from the start of the function that made it, until that function makes it again.
+   A new call waits until none is owed. If the plan has changed, that never happens, and the run is refused
+   once everything waits. So a changed plan repeats no effect.
+2. After `abort(error)`, no step starts, and the caller gets `error` even if the plan catches it.
 """
 
 import heapq

@@ -1,10 +1,12 @@
-"""The steps of one run of a graph: restoring them, holding them back, and storing what becomes of them.
+"""The steps of one run of a graph: restoring outputs, keeping back doubtful steps, storing outcomes.
 
 Invariants:
 
-1. No step is dispatched until its intent is stored. The intent is replaced only by what is certain: an
-   output, a failure, a question, or the knowledge that the step never ran. Otherwise it stays, as "unknown".
-2. Between a handler's end and the putting of its entry there is no await, so no cancellation can lose it.
+1. Before a step runs, an entry is stored that says it is about to: its *intent*. That is replaced only by
+   what is certain: an output, a failure, a question, or the knowledge that it never ran. An intent that a
+   resume finds means that the outcome is unknown.
+2. There is no await between a handler's end and handing its outcome to the writer, so no cancellation can
+   lose it.
 """
 
 import math

@@ -1,17 +1,19 @@
-"""The calls of one function of a plan, which runs again from its top and is led down its old path.
+"""The calls of one function of a plan. On a resume it runs again from its top, and must make the same ones.
 
-A *track* is such a function: a plan's own, or a branch's. A call is known by its track, its description and
-how many just like it came before, so nothing depends on the order in which tasks happen to run.
+A *track* is such a function: a plan's own, or a branch's. A call is a graph, an inner plan, a fork or a wait.
+It is known by its track, by its description (such as a graph's shape and input), and by how many just like it
+came before. So nothing depends on the order in which tasks happen to run.
 
 Invariants:
 
-1. A call whose outcome is final gets it again. One that is stored without, goes on. Any other is new, and
-   waits until the replay has caught up.
-2. An error, a cancellation or a failed result is final only once its own track goes on from it. Until then it
-   is a `Setback`, which a track that ends hands to the one around it.
-3. A *frozen* track belongs to a branch that its fork cancelled for good in an earlier call. It gets its final
-   outcomes again, so that it leaves the plan's variables as it did, and then waits to be cancelled. It starts
-   nothing, except a cleanup that a crash cut off.
+1. A stored call whose outcome is final is given that outcome again. One that has none yet is carried on.
+   A call that is not stored waits until the resume has come to all that are: see `_open_run.py`.
+2. An error, a cancellation or a failed result is final only once its own track makes another call. Until then
+   it is a `Setback`, and a resume tries it again. A track that ends passes its setbacks to the one outside
+   it.
+3. A branch that lost a race before this resume is *frozen*. It is given its final outcomes again, so that it
+   leaves the plan's variables as it did, and then waits to be cancelled. It runs no step, except those of a
+   `plan.cleanup` that a crash cut off.
 """
 
 import math

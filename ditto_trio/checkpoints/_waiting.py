@@ -5,9 +5,11 @@ idle when all of them are, and one without is idle while it waits.
 
 Invariants:
 
-1. A waiter holds up only its own call. It is made busy again in the same instant as it is woken.
-2. The run pauses only if its root was idle both before and after a last look at the store for answers.
-3. Once it has paused, every waiter and every later call gets the same kind of error.
+1. A `Waiter` is a call that needs an answer, a message or a time. It holds up no other call, and counts as
+   busy again from the instant it is woken.
+2. Before it pauses, the run looks at the store once more for answers. It pauses only if it was idle both
+   before and after, as a question that was asked during that look may have an answer too.
+3. Once it has paused, every waiter and every later call raises `RunPausedError` or `UnknownOutcomeError`.
 """
 
 import math

@@ -115,11 +115,11 @@ class WorkerContext:
         step = self._step
         try:
             deadline = anyio.current_effective_deadline()
-        except RuntimeError:  # in a thread, where the event loop keeps the branch up to date for us
+        except RuntimeError:  # in a thread, where the event loop keeps the task up to date for us
             deadline = step.timeout_at
         else:
             step.call.stopping()
-        return min(deadline, step.timeout_at, step.branch.cancel_at) <= step.call.engine.clock()
+        return min(deadline, step.timeout_at, step.task.cancel_at) <= step.call.engine.clock()
 
     @overload
     async def invoke(

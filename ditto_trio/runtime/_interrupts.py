@@ -20,7 +20,7 @@ from ._workers.replica import Keeper
 
 _BOOKKEEPING: tuple[Callable[..., object], ...] = (
     Call.supervise,
-    Call.run_branch,
+    Call.run_task,
     Fork.be_branch,
     Engine.begin_close,
     Engine.exit,

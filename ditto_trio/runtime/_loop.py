@@ -89,7 +89,7 @@ async def run_loop(
     async def main(call: Call, journal: Journal | None) -> StateT:
         nonlocal stored
         stored = journal
-        await call.supervise(lambda branch: Scheduler(begin(call), limit, successor).work(branch))
+        await call.supervise(lambda task: Scheduler(begin(call), limit, successor).work(task))
         return state
 
     return await launcher.launch("loop", fixed.id if fixed else "loop", (loop, state), options, main)

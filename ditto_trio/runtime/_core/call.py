@@ -1,19 +1,19 @@
-"""A call: one piece of awaited work, from its acceptance until nothing of it is running.
+"""A call: one piece of awaited work, such as `runtime.run(...)`, until nothing of it is running.
 
 A call runs either the steps of a graph or a *body*: a function, such as a plan's, that makes calls of its
-own. Its tasks are its *branches*.
+own.
 
 Invariants:
 
-1. The caller's task only waits. Handlers and bodies run in branches, which are its child tasks, because a
-   native asyncio cancellation goes through shields in the task that it hits, and through no others.
-2. A branch never raises. What it catches goes to `absorb`, and `supervise` picks what the caller gets: an
-   interrupt, else the caller's own cancellation, else whichever came first of an error and a stop.
-3. `halt` is the only way to stop. After it, no step of the call starts, and every branch has a deadline,
-   which later halts can only bring forward.
-4. A call that a step makes through `ctx` is not halted with its step's call. It ends when the step is
-   cancelled. A call that a body makes is stopped together with the body.
-5. Neither outlives what made it: see `reap`.
+1. The caller's task only waits, and child tasks do the work. asyncio's `task.cancel()` ignores the shielded
+   cancel scopes of the task that it hits, so cleanup is safe only in another task.
+2. Those tasks never raise. They hand what they catch to `absorb`, and the caller gets one thing: Ctrl-C or an
+   exit, else its own cancellation, else whichever came first of an error and a stop.
+3. An error, a cancellation, a `StopSignal` and a shutdown all lead to `halt`. After it, no step of the call
+   starts, and each task has a time at which it is cancelled. Later halts can only bring that forward.
+4. A call that a handler makes through `ctx` is part of that step, which may have been given time to finish.
+   So it goes on until the step is cancelled. A call that a body makes stops together with the body.
+5. No call outlives the handler or the body that made it: `reap` cancels those that were left running.
 """
 
 import contextvars
@@ -34,7 +34,6 @@ from .._describe.options import Options
 from .._describe.ports import Invocation
 from .._durable import GraphJournal
 from .._records.record import GraphRecord, PlanRecord, RunRecord, StopReason
-from .branch import Branch, current_branch, enclosing_branches
 from .drain_log import log_slow_drain
 from .failures import (
     Unwinding,
@@ -45,6 +44,7 @@ from .failures import (
     take_apart,
     unexpected_cancellation,
 )
+from .task import CallTask, current_task, enclosing_tasks
 from .watching import Buffer, Listener
 
 if TYPE_CHECKING:
@@ -96,13 +96,13 @@ class Call:
         self.owner = owner
         self.step = None if isinstance(owner, Call) else owner  # the step that made this call through `ctx`
         self.parent: Call | None = owner if owner is None or isinstance(owner, Call) else owner.call
-        self.origin = current_branch.get()
-        self.branches: set[Branch] = set()
+        self.origin = current_task.get()
+        self.tasks: set[CallTask] = set()
         self.errors: list[tuple[str, BaseException]] = []
         self.done = engine.make.event()
         if self.parent is not None:
             self._inherit(self.parent)
-        if self.origin is not None and (around := next(enclosing_branches(engine), None)):
+        if self.origin is not None and (around := next(enclosing_tasks(engine), None)):
             self.streams, self.received = around.call.streams, around.call.received
             self.hidden_deadline = (
                 around.call.deadline if around.scope.shield else around.call.hidden_deadline
@@ -132,8 +132,8 @@ class Call:
 
     # In the caller's task
 
-    async def supervise(self, main: Callable[[Branch], Awaitable[None]]) -> None:
-        """Run `main` in a branch, wait for all branches, and raise unless the call is complete."""
+    async def supervise(self, main: Callable[[CallTask], Awaitable[None]]) -> None:
+        """Run `main` in a task, wait for all tasks, and raise unless the call is complete."""
         self.engine.enter(self)
         failure = None
         try:
@@ -157,14 +157,14 @@ class Call:
                     record.stop_reason = self.reason
                     record.stopped_at = (self.halted_at or time.time()) if self.reason else None
 
-    async def _supervise(self, main: Callable[[Branch], Awaitable[None]]) -> None:
+    async def _supervise(self, main: Callable[[CallTask], Awaitable[None]]) -> None:
         self._caller = anyio.get_current_task()
         self._context = contextvars.copy_context()
         self.deadline: float = min(anyio.current_effective_deadline(), self.hidden_deadline)
         signal = self.options.signal
         unsubscribe = signal and signal.subscribe(self._on_signal)
         try:
-            await self._wait_for_branches(main)
+            await self._wait_for_tasks(main)
         except self.engine.cancelled_class:
             self._caller_cancelled()
             # A stop that cancels a body reaches the calls in it as the stop that it is.
@@ -182,7 +182,7 @@ class Call:
             raise self._error()
         self.reason = None
 
-    async def _wait_for_branches(self, main: Callable[[Branch], Awaitable[None]]) -> None:
+    async def _wait_for_tasks(self, main: Callable[[CallTask], Awaitable[None]]) -> None:
         try:
             async with self.engine.make.group() as self._group:
                 self.spawn(main)
@@ -225,11 +225,11 @@ class Call:
         """Supervise a function that makes calls of its own, and give its result."""
         result: T | None = None
 
-        async def main(branch: Branch) -> None:
+        async def main(task: CallTask) -> None:
             nonlocal result
             if self.stopping():
                 return
-            branch.busy = True
+            task.busy = True
             try:
                 result = await call_body(body)
                 self.complete = True
@@ -239,40 +239,40 @@ class Call:
         await self.supervise(main)
         return cast(T, result)
 
-    # In branches
+    # In tasks
 
-    def spawn(self, fn: Callable[[Branch], Awaitable[None]]) -> None:
-        """Run `fn` in a new branch, which sees the caller's context variables and no step's."""
-        branch = Branch(self)
+    def spawn(self, fn: Callable[[CallTask], Awaitable[None]]) -> None:
+        """Run `fn` in a new task, which sees the caller's context variables and no step's."""
+        task = CallTask(self)
         start: Callable[..., object] = self._group.start_soon
-        self._context.run(start, self.run_branch, fn, branch, name=self.name)
-        self.branches.add(branch)
+        self._context.run(start, self.run_task, fn, task, name=self.name)
+        self.tasks.add(task)
 
-    async def run_branch(self, fn: Callable[[Branch], Awaitable[None]], branch: Branch) -> None:
+    async def run_task(self, fn: Callable[[CallTask], Awaitable[None]], task: CallTask) -> None:
         try:
-            branch.began = True
-            current_branch.set(branch)
-            with branch.scope:
-                await fn(branch)
+            task.began = True
+            current_task.set(task)
+            with task.scope:
+                await fn(task)
         except GeneratorExit:
             raise
         except BaseException as raised:
-            if error := self.absorb(raised, branch).error:
+            if error := self.absorb(raised, task).error:
                 self.fail(f"The {self.kind} {self.name!r}", error)
         finally:
-            branch.ended = True
-            self.branches.discard(branch)
-            if not self.branches:
+            task.ended = True
+            self.tasks.discard(task)
+            if not self.tasks:
                 self.done.set()
 
-    def absorb(self, raised: BaseException, branch: Branch) -> Unwinding:
-        """Sort out what a branch caught. A cancellation ends here, as the caller's task gets its own."""
+    def absorb(self, raised: BaseException, task: CallTask) -> Unwinding:
+        """Sort out what a task caught. A cancellation ends here, as the caller's task gets its own."""
         parts = take_apart(raised, self.engine.cancelled_class)
         if parts.interrupt is not None:
             self.interrupted(parts.interrupt)
         elif parts.cancelled and parts.error is None:
             self.stopping()
-            if not branch.scope.cancel_called:
+            if not task.scope.cancel_called:
                 return parts._replace(error=unexpected_cancellation(raised))
         return parts
 
@@ -311,12 +311,12 @@ class Call:
         """Start no more steps, and cancel the running ones after `grace` seconds."""
         if self.halted_at is None:
             self.halted_at = time.time()
-            if any(branch.step and branch.busy for branch in self.branches):
+            if any(task.step and task.busy for task in self.tasks):
                 who = f"The {self.kind} {self.name!r} is stopping ({self.reason or reason})"
                 self._group.start_soon(log_slow_drain, who, self.done, self.running_steps, name=self.name)
         self.reason = self.reason or reason
-        for branch in self.branches:
-            branch.cancel_after(self._grace_of(branch, reason, grace))
+        for task in self.tasks:
+            task.cancel_after(self._grace_of(task, reason, grace))
         if reason in STOPS:
             for scope in self.waits or ():
                 scope.cancel()
@@ -326,21 +326,21 @@ class Call:
         for stream in self.streams:
             stream.writable.notify()
 
-    def _grace_of(self, branch: Branch, reason: StopReason, grace: float) -> float:
-        if not branch.busy or reason == "shutdown":
+    def _grace_of(self, task: CallTask, reason: StopReason, grace: float) -> float:
+        if not task.busy or reason == "shutdown":
             return 0
         if reason == "cancelled":
             # A body needs no grace of its own: the calls in it hold it up for theirs.
-            if self.graceless or branch.step is None:
+            if self.graceless or task.step is None:
                 return 0
-            return grace if branch.grace is None else branch.grace
-        return grace if self.graceless or branch.grace is None else max(grace, branch.grace)
+            return grace if task.grace is None else task.grace
+        return grace if self.graceless or task.grace is None else max(grace, task.grace)
 
     def waive_graces(self) -> None:
         """Let a cancellation of the caller through to every step, now and later."""
         self.graceless = True
-        for branch in self.branches:
-            branch.scope.shield = False
+        for task in self.tasks:
+            task.scope.shield = False
         if self.cancelled:
             self.halt("cancelled", 0)
 
@@ -351,8 +351,8 @@ class Call:
             self.reason = (self.reason or stop) if stop else "cancelled"
             self.halt("cancelled", self.options.cancel_grace)
             # These would start nothing. If asyncio is cancelling all its tasks, they never even begin.
-            self.branches = {branch for branch in self.branches if branch.began}
-            if not self.branches:
+            self.tasks = {task for task in self.tasks if task.began}
+            if not self.tasks:
                 self.done.set()
 
     def _stop_behind_cancel(self) -> StopReason | None:
@@ -363,7 +363,7 @@ class Call:
 
     def is_cut_short(self) -> bool:
         """Say whether a halt's grace has run out, so that a cancellation in a body comes from that halt."""
-        return any(branch.scope.cancel_called for branch in self.branches)
+        return any(task.scope.cancel_called for task in self.tasks)
 
     def interrupted(self, interrupt: BaseException) -> None:
         self._interrupt = self._interrupt or interrupt
@@ -385,7 +385,7 @@ class Call:
             self.halt("stopped", grace)
 
     def running_steps(self) -> list[str]:
-        return [branch.step.describe() for branch in self.branches if branch.step and branch.busy]
+        return [task.step.describe() for task in self.tasks if task.step and task.busy]
 
 
 async def call_body(body: Callable[[], Awaitable[T]]) -> T:

@@ -27,7 +27,7 @@ _LASTING_REFUSALS = ("INVALID_INPUT", "INVALID_REQUEST", "UNAUTHORIZED")  # wait
 
 async def dispatch(step: "StepRun") -> Any:
     """Give the output of one attempt. The replica's slot is free again when this returns or raises."""
-    run, spec, branch, call = step.run, step.spec, step.branch, step.call
+    run, spec, task, call = step.run, step.spec, step.task, step.call
     router, node = call.engine.router, spec.node.name
     pin = run.pins.get(spec.id) if run.pins else None
     home = run.home if spec.handler is None else call.engine.inline
@@ -48,11 +48,11 @@ async def dispatch(step: "StepRun") -> Any:
 
         status_before, replica_before, step.replica = step.status, step.replica, replica
         step.begin_attempt()
-        branch.busy, branch.grace = True, spec.cancel_grace
+        task.busy, task.grace = True, spec.cancel_grace
         shielded = (call.options.cancel_grace if spec.cancel_grace is None else spec.cancel_grace) > 0
         try:
             if shielded:
-                branch.scope.shield = not call.graceless
+                task.scope.shield = not call.graceless
             if step.record is not None:
                 step.announce_start(step.record)
             return await (
@@ -72,9 +72,9 @@ async def dispatch(step: "StepRun") -> Any:
                 raise
             refusals[replica] = error
         finally:
-            branch.busy = False
+            task.busy = False
             if shielded:
-                branch.scope.shield = False
+                task.scope.shield = False
             if home is None:
                 router.release(replica)
         await step.unless_stopping()
@@ -117,7 +117,7 @@ async def _call_in_time(step: "StepRun", replica: Replica) -> Any:
         # If a handler's own `asyncio.timeout` fires in the same instant, each takes the cancellation for the
         # other's, and lets it through.
         step.call.stopping()
-        if not scope.cancel_called or step.branch.scope.cancel_called or step.call.cancelled:
+        if not scope.cancel_called or step.task.scope.cancel_called or step.call.cancelled:
             raise
     raise StepTimeoutError(f"{step.describe()} was cancelled after its timeout of {step.spec.timeout:g} s.")
 

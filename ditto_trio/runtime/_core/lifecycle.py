@@ -2,13 +2,13 @@
 
 Invariants:
 
-1. Every call is in `calls` from its acceptance until its last branch has ended.
-2. While draining, only work that accepted work starts is accepted. So `calls` empties, and stays empty.
-3. The runtime's nursery holds event handlers, stream producers, replicas' resources and the shutdown. All
-   are shielded: cancelling the `async with` body halts calls, and then the usual order still applies.
-4. That order is: refuse, drain work, drain event handlers, unsubscribe, dispose. One task goes through it
-   once, and every `close` only waits for that task. So resources outlive all handlers that use them.
-5. A task can die before its first line: of Ctrl-C under trio, or when all of asyncio's tasks are cancelled.
+1. Every call is in `calls` from its acceptance until its last task has ended.
+2. While the runtime drains, a new call is accepted only if a running one makes it. So `calls` empties.
+3. The runtime has a task group of its own, for event handlers, streams, replicas' resources and the shutdown.
+   All are shielded: cancelling the `async with` block halts calls, and then the usual order still applies.
+4. That order is: refuse new calls, wait for calls, wait for event handlers, end the subscriptions, close the
+   workers' resources. One task goes through it once, and every `close` only waits for that task.
+5. A task can be ended before its first line: by Ctrl-C under trio, or when asyncio cancels all its tasks.
    Its job is then started again, because somebody waits for what it was to do.
 """
 
@@ -32,11 +32,11 @@ from .._events.fabric import Event
 from .._watch import current_watcher
 from .._workers.replica import Keeper, Replica
 from .._workers.router import Router
-from .branch import current_branch, enclosing_branches
 from .call import Call
 from .drain_log import SLOW_DRAIN, log_wait
 from .failures import take_apart
-from .tasks import makers
+from .makers import makers
+from .task import current_task, enclosing_tasks
 
 RuntimeState: TypeAlias = Literal["new", "open", "draining", "cancelling", "closed"]
 """A closing runtime is `"draining"` until its deadline, and `"cancelling"` what is left after that."""
@@ -79,7 +79,7 @@ class Engine:
         self.opened = False
         self.draining = False
         self.aborted = False  # the close deadline has passed
-        self.last_branch, self.slice_ends = 0, 0.0  # the scheduler's time slice
+        self.last_task, self.slice_ends = 0, 0.0  # the scheduler's time slice
         self._unbegun: set[_Job] = set()
         self._closing = False
         self._call_ended = Wakeup()
@@ -166,7 +166,7 @@ class Engine:
 
     def admit(self) -> Call | None:
         """Refuse new work unless it may start now. Give the stream that it is part of, if any."""
-        around = next(enclosing_branches(self), None) if current_branch.get() else None
+        around = next(enclosing_tasks(self), None) if current_task.get() else None
         if around is not None:
             return around.call if around.call.kind == "stream" else None
         if self.draining:
@@ -193,7 +193,7 @@ class Engine:
     # Closing
 
     async def close(self, timeout: float) -> None:
-        if any(enclosing_branches(self)):
+        if any(enclosing_tasks(self)):
             raise GraphError(
                 "close() waits for all work, so work cannot wait for it. Call request_close() here instead.",
                 code="CLOSE_FROM_INSIDE",
@@ -235,7 +235,7 @@ class Engine:
             self.spawn(self._shut_down)
 
     async def _shut_down(self) -> None:
-        current_branch.set(None)  # a handler may have asked for this, but it is not that handler's work
+        current_task.set(None)  # a handler may have asked for this, but it is not that handler's work
         try:
             with self._patience:
                 await self._wait_for(lambda: any(call.kind != "event handler" for call in self.calls))

@@ -1,11 +1,13 @@
-"""What one function of a plan may still start. A plan has one such function, and each of its branches one.
+"""Counting the calls that a plan makes, and keeping it from going on once it must end.
+
+A plan's own function has a `PlanState`, and so has each of its branches. The *budget* is `max_graphs`.
 
 Invariants:
 
 1. A function may catch a graph's error and go on. It cannot go on after an *ending*: a stop, a pause, a
-   failure of its checkpoint, or a spent budget. Every later call raises that error again, and so does the
-   function.
-2. A stop is raised only once the plan's other graphs have ended, or a task group would cut them short.
+   failure of its checkpoint, or a spent budget. Every later call raises that error, and so does the function.
+2. A stop is raised only once the plan's other graphs have ended. Raised sooner in a task group of the plan's
+   own, it would cancel them.
 3. A function that keeps catching its ending is unwound by an exception that `except Exception` lets through.
 """
 
@@ -32,10 +34,10 @@ from ditto_trio.contracts import (
 from .._describe.options import PlanTerms, RunOptions
 from .._durable import Journal
 from .._records.record import PlanRecord
-from .branch import current_branch
 from .call import STOPS, Call
 from .failures import is_pause, stop_error
 from .launch import Launcher, Pins
+from .task import current_task
 
 T = TypeVar("T")
 
@@ -191,7 +193,7 @@ class PlanState:
         self._refusals[task] += 1
         stubborn = self._refusals[task] > _MOST_REFUSALS
         # Only in the plan's own function: a handler that was handed the plan would wait for itself.
-        if current_branch.get() not in self.call.branches:
+        if current_task.get() not in self.call.tasks:
             return ending
         if stubborn or self.call.reason in STOPS:
             running = self.counts[0]

@@ -4,12 +4,13 @@ Invariants:
 
 1. A step joins the ready queue once, when its last dependency has succeeded or been skipped. It leaves it
    once, in that order, and only while the call is not stopping.
-2. A branch that ends a step takes the next ready one, so a chain, or a loop of them, costs one task.
-3. Whenever a branch may block while a step could start, a spare branch is on its way to start it. Spares
-   are few until a step really does block, so that wide graphs of quick steps cost few tasks too.
-4. A branch whose step changed a context variable ends, so every step starts from the caller's variables.
+2. A task that ends a step takes the next ready one. So a chain costs one task, and so does a whole `Loop`.
+3. A step may block its task. So while other steps are ready, a *spare* task has been spawned to start them.
+   A wide graph gets only one spare until a step really does block, so that quick steps cost few tasks too.
+4. A task whose step changed a context variable ends, so every step starts from the caller's variables.
 5. Steps that never block give the event loop a turn every millisecond, or no deadline could fire.
-6. When only paused steps are left, one branch waits for the journal, and queues those that get an answer.
+6. In a durable run a step may pause, to wait for an answer. When only such steps are left, one task waits for
+   the *journal*, which is the checkpoint as the runtime sees it, and queues those that get their answer.
 """
 
 import operator
@@ -28,11 +29,11 @@ from .._describe.ports import Execution
 from .._describe.step_spec import StepSpec
 from .._records.record import GraphRecord, StepRecord
 from .._workers.replica import Replica
-from .branch import Branch
 from .call import Call
 from .step import TIME_SLICE, StepRun
+from .task import CallTask
 
-_SMALL_FORK = 4  # forks up to this wide start all their branches at once
+_SMALL_FORK = 4  # forks up to this wide start all their tasks at once
 
 
 class GraphRun:
@@ -129,20 +130,20 @@ class Scheduler:
         self._limit = limit
         self._successor = successor
         self._running = 0
-        self._spares = 1  # branches that were spawned and have not begun; the call spawns the first
+        self._spares = 1  # tasks that were spawned and have not begun; the call spawns the first
         self._resting = False
 
-    async def work(self, branch: Branch) -> None:
-        """Be a branch: run ready steps until there is none that this task could start."""
+    async def work(self, task: CallTask) -> None:
+        """Be a task: run ready steps until there is none that this task could start."""
         self._spares -= 1
         call, engine = self._call, self._call.engine
         variables = list(copy_context().values())
-        engine.last_branch, engine.slice_ends = id(branch), time.perf_counter() + TIME_SLICE
+        engine.last_task, engine.slice_ends = id(task), time.perf_counter() + TIME_SLICE
         while not self._resting and self._running < self._limit and not call.stopping():
             run = self._run
             ready = run.ready
             if ready:
-                step = branch.step = StepRun(run, ready.popleft(), branch)
+                step = task.step = StepRun(run, ready.popleft(), task)
                 self._running += 1
                 if ready:
                     self._keep_spares(len(ready))
@@ -150,7 +151,7 @@ class Scheduler:
                     succeeded = await (step.execute_watched() if run.record else step.execute())
                 finally:
                     self._running -= 1
-                    branch.step = None
+                    task.step = None
                 if succeeded:
                     run.finish(step.spec)
                 elif step.paused and call.journal is not None:
@@ -167,9 +168,9 @@ class Scheduler:
             if len(now) != len(variables) or not all(map(operator.is_, now.values(), variables)):
                 return self._spawn(1)
 
-            # If another branch has run since this one last looked, the event loop has had its turn.
-            if engine.last_branch != id(branch):
-                engine.last_branch, engine.slice_ends = id(branch), time.perf_counter() + TIME_SLICE
+            # If another task has run since this one last looked, the event loop has had its turn.
+            if engine.last_task != id(task):
+                engine.last_task, engine.slice_ends = id(task), time.perf_counter() + TIME_SLICE
             elif time.perf_counter() > engine.slice_ends and not self._resting:
                 await self._rest()
                 engine.slice_ends = time.perf_counter() + TIME_SLICE
@@ -208,7 +209,7 @@ class Scheduler:
             self._call.spawn(self.work)
 
     async def _rest(self) -> None:
-        # Other branches leave the queue to this one meanwhile, or they would use up the turn that it gives.
+        # Other tasks leave the queue to this one meanwhile, or they would use up the turn that it gives.
         self._resting = True
         try:
             # Twice, because asyncio runs the timers that are due after the tasks that are ready.

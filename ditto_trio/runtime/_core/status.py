@@ -1,7 +1,9 @@
 """What has become of a step. Its status changes here and nowhere else, and only as `_NEXT` allows.
 
-Invariant: doubt is never forgotten. Once an attempt is `unknown` it may still be running, so no later attempt
-can make the step `failed` or `cancelled`. One that succeeds leaves the doubt in `unknown_attempts`.
+An *attempt* is one try at a step; a retry, or a move to another replica, is another.
+
+Invariant: doubt is never forgotten. An `unknown` attempt may still be running, so no later one can make the
+step `failed` or `cancelled`. One that succeeds leaves the doubt in `unknown_attempts`.
 """
 
 from typing import Any

@@ -19,10 +19,10 @@ from .._describe.step_spec import Retry, StepSpec, pause_before_retry
 from .._durable import Asking, step_key
 from .._records.record import StepRecord, StepStatus, usage_of
 from .._workers.replica import Replica
-from .branch import Branch
 from .dispatch import dispatch
 from .failures import Paused, take_apart
 from .status import StepState
+from .task import CallTask
 from .watching import report
 
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ class StepRun(StepState):
     nested_count = 0
     slice_ends = math.inf  # counted from its first report
 
-    def __init__(self, run: "GraphRun", spec: StepSpec, branch: Branch) -> None:
+    def __init__(self, run: "GraphRun", spec: StepSpec, task: CallTask) -> None:
         self.run = run
         self.spec = spec
-        self.branch = branch
+        self.task = task
         self.call = run.call
 
     async def execute(self) -> bool:
@@ -91,7 +91,7 @@ class StepRun(StepState):
         return True
 
     def _unwound(self, raised: BaseException) -> None:
-        parts = self.call.absorb(raised, self.branch)
+        parts = self.call.absorb(raised, self.task)
         if parts.error is None:
             self.end_early(parts.interrupt)
         else:
@@ -136,7 +136,7 @@ class StepRun(StepState):
     async def unless_stopping(self) -> None:
         """Be cancelled if the call has begun to stop. Every wait before a handler starts ends with this."""
         if self.call.stopping():
-            self.branch.cancel_after(0)
+            self.task.cancel_after(0)
             await anyio.sleep_forever()
 
     # For checkpoints. `DurableStep` describes these.
@@ -150,9 +150,9 @@ class StepRun(StepState):
             return "paused"
         if not isinstance(raised, Exception):  # it may have been cancelled between two attempts
             return "failed" if self.status == "failed" else "unknown"
-        self.call.stopping()  # brings the branch's scope up to date with the caller's
+        self.call.stopping()  # brings the task's scope up to date with the caller's
         timed_out = isinstance(raised, StepTimeoutError) and raised.code == StepTimeoutError.code
-        cut_short = timed_out or self.branch.scope.cancel_called
+        cut_short = timed_out or self.task.scope.cancel_called
         return "failed" if not cut_short and self.is_sure_to_have_failed(raised) else "unknown"
 
     def pause(self) -> Paused:

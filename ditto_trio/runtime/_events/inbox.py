@@ -17,10 +17,10 @@ import anyio.lowlevel
 from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.contracts import DittoError, GraphError, MisuseError, RunStoppedError
 
-from .._core.branch import enclosing_branches
 from .._core.call import Call
 from .._core.failures import take_apart
 from .._core.lifecycle import Engine
+from .._core.task import enclosing_tasks
 from .._describe.options import DEFAULT_OPTIONS
 from .fabric import FAILURES_KEPT, Event, EventFabric, EventFailure, logger
 
@@ -108,7 +108,7 @@ class Inbox:
                 await busy.emptied.wait()
 
     def _in_handler(self) -> bool:
-        return any(branch.call.kind == "event handler" for branch in enclosing_branches(self._engine))
+        return any(task.call.kind == "event handler" for task in enclosing_tasks(self._engine))
 
     async def accept(self, subscription: _Subscription, event: Event) -> None:
         while self.queued >= QUEUE_LIMIT:
@@ -116,7 +116,7 @@ class Inbox:
                 message = f"An event handler emitted {event.type!r} while {QUEUE_LIMIT} events were queued."
                 raise DittoError(message, code="EVENT_QUEUE_FULL")
             await self._room.wait()
-        if not self._open_to_all and not any(enclosing_branches(self._engine)):
+        if not self._open_to_all and not any(enclosing_tasks(self._engine)):
             return self._room.notify(1)
         self.queued += 1
         subscription.queue.append(event)

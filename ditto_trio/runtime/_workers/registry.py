@@ -11,8 +11,8 @@ from ditto_trio._support.rules import LIMIT
 from ditto_trio._support.waiting import wait_despite_cancel
 from ditto_trio.contracts import ConfigError, MisuseError, NodeType, RuntimeClosedError
 
-from .._core.branch import enclosing_branches
 from .._core.lifecycle import Engine
+from .._core.task import enclosing_tasks
 from .._describe.definition import WorkerDefinition
 from .._describe.ports import Transport, WorkerAddress
 from .._describe.services import RuntimeServices
@@ -58,7 +58,7 @@ class WorkerHandle:
 
     async def close(self) -> None:
         """Unregister, wait for the calls in flight, and dispose, once. Raises what disposing raised."""
-        if any(b.step and b.step.replica is self._replica for b in enclosing_branches(self._engine)):
+        if any(b.step and b.step.replica is self._replica for b in enclosing_tasks(self._engine)):
             raise MisuseError(
                 "A worker's close() waits for its handlers, so they cannot wait for it. Call unregister().",
                 code="CLOSE_FROM_INSIDE",

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .step import StepRun
 
 
-class Branch:
+class CallTask:
     """One task of a call. It runs steps one after another, or a body such as a plan's function.
 
     While `busy` it is in a handler or a body, and has a right to its grace. Otherwise it is only waiting to
@@ -32,7 +32,7 @@ class Branch:
         self.began = self.ended = False
 
     def cancel_after(self, grace: float) -> None:
-        """Cancel this branch in `grace` seconds, unless it is due sooner."""
+        """Cancel this task in `grace` seconds, unless it is due sooner."""
         self.cancel_at = min(self.cancel_at, anyio.current_time() + grace)
         if grace:
             self.scope.deadline = self.cancel_at
@@ -40,13 +40,13 @@ class Branch:
             self.scope.cancel()
 
 
-current_branch: ContextVar[Branch | None] = ContextVar("ditto_trio.branch", default=None)
+current_task: ContextVar[CallTask | None] = ContextVar("ditto_trio.task", default=None)
 
 
-def enclosing_branches(engine: "Engine") -> Iterator[Branch]:
-    """Give the branches of this runtime that the current task works for, innermost first."""
-    branch = current_branch.get()
-    while branch is not None and not branch.ended:
-        if branch.call.engine is engine:
-            yield branch
-        branch = branch.call.origin
+def enclosing_tasks(engine: "Engine") -> Iterator[CallTask]:
+    """Give the tasks of this runtime that the current task works for, innermost first."""
+    task = current_task.get()
+    while task is not None and not task.ended:
+        if task.call.engine is engine:
+            yield task
+        task = task.call.origin
