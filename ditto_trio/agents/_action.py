@@ -6,6 +6,7 @@ Nothing here passes on the text of an exception.
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ditto_trio._support.messages import json_text
 from ditto_trio.contracts import ErrorInfo, JsonValue, Message, ToolCall
 from ditto_trio.workers.infer import ActionDescriptor
 from ditto_trio.workers.interaction import ExternalResult, Observation, RegisteredTool, observation_of
@@ -40,6 +41,8 @@ class Action:
     message: Message
     observation: Observation | None = None
     error: BaseException | None = None  # what its step raised
+    edit: JsonValue = None  # the arguments that were approved in place of the model's
+    undecided = False  # its approver was asked, and has not answered
     started = False  # in this attempt at the run
     unoffered = False  # its slip is that the request had no such tool
     halts = False  # the loop cannot go on after this answer
@@ -57,7 +60,10 @@ class Action:
 
     def say(self, status: str) -> None:
         """Tell the model why the call has no answer."""
-        self._tell(status, f"{status}: {_NO_ANSWER[status]}")
+        edit = (
+            "" if self.edit is None else f" The approver had changed its arguments to {json_text(self.edit)}."
+        )
+        self._tell(status, f"{status}: {_NO_ANSWER[status]}{edit}")
 
     def observe(self, result: ExternalResult) -> None:
         """Tell the model the call's answer."""
@@ -77,7 +83,8 @@ class Action:
         """Give the answer to a call that was a slip, or whose tool has gone since its reply was stored."""
         if self.slip:
             return self.failure("UNKNOWN_TOOL" if self.unoffered else "INVALID_ARGUMENTS", self.slip)
-        return self.failure("TOOL_GONE", f"{self.call.name} did not run: that tool no longer exists.")
+        problem = "no longer exists, so it cannot run now. An earlier try may have done part of its work."
+        return self.failure("TOOL_GONE", f"{self.call.name} {problem}")
 
     def _tell(self, status: str, content: JsonValue) -> None:
         metadata: JsonValue = {"actionRequestId": self.call.id, "name": self.call.name, "status": status}

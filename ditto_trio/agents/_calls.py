@@ -1,10 +1,14 @@
 """The step of one call of an `Agent`. Every call but a sub-agent's is one, so all are stored alike."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ditto_trio._support.contract import Contract
+from ditto_trio._support.messages import json_text
+from ditto_trio._support.text import well_formed
 from ditto_trio.contracts import DittoError, JsonObject, ToolCall, to_json
 from ditto_trio.runtime import WorkerContext
 from ditto_trio.workers.interaction import (
@@ -15,6 +19,7 @@ from ditto_trio.workers.interaction import (
     ExternalResult,
     McpInput,
     RegisteredTool,
+    ToolError,
     ToolInput,
     ToolResult,
     approval_question,
@@ -45,6 +50,7 @@ class Caller:
     deps: object
     approver: Approver | None
     remote: bool
+    inside_step: bool
     origin: dict[str, Any]
     emit: Callable[[AgentEvent], None] | None
 
@@ -60,7 +66,8 @@ class Caller:
         if action.slip:
             return action.turned_down()
         if tool := kit.tools.get(call.name):
-            approver = self._ask if answers else self._approve if tool.requires_approval else None
+            needed = answers or tool.requires_approval
+            approver = partial(self._decide, action, tool, bool(answers)) if needed else None
             if self.remote and not tool.takes_context:
                 tool = _sent_to_workers(tool, call)
             return await run_tool(
@@ -82,14 +89,33 @@ class Caller:
             read_approval(answer) for asked, answer in ctx.earlier_answers if asked == self._question(call)
         ]
 
-    async def _approve(self, call: ToolCall, ctx: WorkerContext) -> bool | Approval | JsonObject:
-        if self.approver is None:
-            return await self._ask(call, ctx)
-        if self.emit is not None:
-            self.emit(ApprovalNeeded(call, **self.origin))
-        return await self.approver(call, ctx)
+    async def _decide(
+        self, action: Action, tool: RegisteredTool, asked_before: bool, call: ToolCall, ctx: WorkerContext
+    ) -> Approval:
+        action.undecided = True
+        if asked_before or self.approver is None:
+            approval = await self._ask(call, ctx)
+        else:
+            if self.emit is not None:
+                self.emit(ApprovalNeeded(call, **self.origin))
+            approval = read_approval(await awaited(self.approver(call, ctx)))
+        action.undecided = False
+        if approval.approved and approval.arguments is not None:
+            edit = well_formed(to_json(approval.arguments))
+            try:
+                tool.check_arguments(edit)
+            except ToolError as error:  # no slip of the model's
+                reason = f"The approver changed its arguments to {json_text(edit)}, which do not fit. {error}"
+                return Approval(approved=False, reason=reason)
+            action.edit = edit
+        return approval
 
     async def _ask(self, call: ToolCall, ctx: WorkerContext) -> Approval:
+        if (
+            self.inside_step
+        ):  # a resume would begin the agent afresh, repeat its effects and ask another question
+            reason = "An agent inside a step cannot pause, and has no approver, so nobody was asked."
+            return Approval(approved=False, reason=reason)
         try:
             return read_approval(to_json(await ctx.ask(self._question(call), type=bool | _Decision)))
         except DittoError as error:
@@ -120,6 +146,11 @@ def _sent_to_workers(tool: RegisteredTool, call: ToolCall) -> RegisteredTool:
         execute=execute,
         idempotent=tool.idempotent,
     )
+
+
+async def awaited(value: Any) -> Any:
+    """Give what a user's function gave, whether it is async or plain."""
+    return await value if inspect.isawaitable(value) else value
 
 
 async def _granted(call: ToolCall, ctx: WorkerContext) -> bool:

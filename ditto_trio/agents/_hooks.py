@@ -75,6 +75,10 @@ def summarise_old(
     conversation, and is written again only when the history has outgrown it. `model` writes it.
     """
     whole(1).check("max_tokens", max_tokens)
+    if not isinstance(model, ModelConfig | None):
+        raise ConfigError(
+            'summarise_old takes model=ModelConfig(model="NAME"), of the agent\'s own provider.'
+        )
     keep = whole(0, max_tokens - 1).check(
         "keep_tokens", max_tokens // 2 if keep_tokens is None else keep_tokens
     )
@@ -179,6 +183,7 @@ def _told(summary: Summary | None) -> list[Message]:
 def _next_part(messages: Sequence[Message], start: int, end: int, tokens: int) -> tuple[int, str]:
     """Give the end of as many messages as one request can summarise, and their text."""
     lines: list[str] = []
+    share = longest = max(tokens / 2, 256)
     room = tokens * _BYTES_PER_TOKEN
     for at in range(start, end):
         message = messages[at]
@@ -186,7 +191,9 @@ def _next_part(messages: Sequence[Message], start: int, end: int, tokens: int) -
         text = f"{message.role}: {text_of(message.content)}" + (
             f"\ncalls: {json_text(calls)}" if calls else ""
         )
-        line = _cut(text, max(tokens // 2, 256))
+        line = _cut(text, share if message.role == "tool" else longest)
+        if calls:  # a part cannot end among results, so they share the room of one message
+            share = longest / len(calls)
         room -= len(line)
         if room < 0 and lines and message.role != "tool":
             return at, "\n".join(lines)

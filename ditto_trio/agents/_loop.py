@@ -40,6 +40,7 @@ class AgentLoop(ABC):
     plan: Plan
     transcript: Transcript
     request: SampleInput
+    who = "The model"
     turn = 0
     latest = Message(role="assistant", content="")
     """The model's latest reply, whole or not."""
@@ -68,8 +69,9 @@ class AgentLoop(ABC):
             reply = await self._ask()
             slip = await (self._act() if self.actions else self._judge_answer(reply))
             slips = slips + 1 if slip else 0
-            if slips > self._retries:
-                problem = f"The model slipped {slips} times in a row. Raise retries=. The last time: {slip}"
+            went_on = any(plan.recall(f"{note} {self.turn + 1}") is not None for note in ("calls", "answer"))
+            if slips > self._retries and not went_on:
+                problem = f"{self.who} slipped {slips} times in a row. Raise retries=. The last time: {slip}"
                 raise AgentError(problem, code="TOO_MANY_RETRIES")
             if slip and not self.actions:
                 transcript.add([Message(role="user", content=slip, metadata={"retry": True})])
@@ -197,6 +199,14 @@ class AgentLoop(ABC):
                 raise
             raise self.explain(error) from error
 
+    def culprit(self, error: Exception) -> Action | None:
+        """Give the call whose step raised this. On a replay the error is a copy, so the status tells."""
+        unanswered = [action for action in self.actions.values() if action.observation is None]
+        replayed = [
+            each for each in unanswered if each.error is None and each.status in ("failed", "unknown")
+        ]
+        return next((action for action in unanswered if action.error is error), next(iter(replayed), None))
+
     # Learning
 
     def hear(self, event: StepEvent) -> None:
@@ -251,7 +261,9 @@ class AgentLoop(ABC):
                 action.observe(action.failure("INVALID_RESULT", problem, "unknown"))
         else:
             action.error = event.error
-            action.say("not_started" if event.status == "failed" and not action.started else event.status)
+            # A failure that a resume replays has neither a start nor an error.
+            never_ran = event.status == "failed" and not action.started and event.error is not None
+            action.say("not_started" if never_ran else event.status)
         self.on_end(action)
 
 

@@ -12,7 +12,15 @@ from typing import Any, TypedDict, cast
 import anyio
 
 from ditto_trio._support.text import well_formed
-from ditto_trio.contracts import ConfigError, DittoError, Message, RunStoppedError, ToolCall, from_json
+from ditto_trio.contracts import (
+    ConfigError,
+    DittoError,
+    Message,
+    RunStoppedError,
+    ToolCall,
+    from_json,
+    to_json,
+)
 from ditto_trio.runtime import Plan, RunOptions, Runtime, WorkerContext
 from ditto_trio.workers.interaction import Approver, ToolContext
 
@@ -125,12 +133,19 @@ class Run:
         return error
 
     def _announce(self, questions: Any) -> None:
+        """Show the approvals that this run waits for. Other agents in the same durable run have theirs."""
+        emit, own = self.shared.emit, to_json(self.shared.paused)
         for question in questions:
             asked = question.content
-            if isinstance(asked, dict) and asked.get("type") == "approval" and self.shared.emit:
+            if (
+                emit
+                and isinstance(asked, dict)
+                and asked.get("type") == "approval"
+                and asked.get("call") in own
+            ):
                 agent, within = asked.get("agent", [self.shared.tree.top.name]), asked.get("within", ())
                 call = from_json(ToolCall, asked["call"])
-                self.shared.emit(ApprovalNeeded(call, question.id, agent=tuple(agent), within=tuple(within)))
+                emit(ApprovalNeeded(call, question.id, agent=tuple(agent), within=tuple(within)))
 
 
 async def _converse(plan: Plan, thread: Thread, first: Profile, prompt: list[Message]) -> AgentResult[Any]:
@@ -147,7 +162,13 @@ async def _converse(plan: Plan, thread: Thread, first: Profile, prompt: list[Mes
             while True:
                 # If a stored handoff names an agent that has gone, the one before goes on in its place.
                 agent = first if name == first.name else peers.get(name, agent)
-                turns = Turns(thread, name, thread.run.stage.roles.get(agent) or _no_role(agent), _delegate)
+                role = thread.run.stage.roles.get(agent) or _no_role(agent)
+                own = (
+                    thread.spending
+                    if agent is first
+                    else Spending(_limits(agent, math.inf, {}), thread.spending)
+                )
+                turns = Turns(thread, name, role, own, _delegate)
                 if count or name != first.name:
                     text = await plan.plan(partial(_take_turns, turns, transcript), count, **_plan_of(name))
                 else:
@@ -155,7 +176,7 @@ async def _converse(plan: Plan, thread: Thread, first: Profile, prompt: list[Mes
                 if turns.handoff is None:
                     usage = thread.spending.usage
                     return AgentResult(
-                        output=turns.output, text=text, usage=usage, history=thread.history, agent=name
+                        output=turns.output, text=text, usage=usage, history=thread.history, agent=agent.name
                     )
                 name, count = turns.handoff, count + 1
                 log_of(thread.history).agent = name
@@ -167,6 +188,8 @@ async def _converse(plan: Plan, thread: Thread, first: Profile, prompt: list[Mes
 
 
 async def _take_turns(turns: Turns, transcript: Transcript, plan: Plan, handoffs: int) -> str:
+    if turns.spending is not turns.thread.spending:
+        turns.spending.keep_in(plan)
     try:
         return (await turns.run(plan, transcript)).text
     finally:
@@ -181,7 +204,7 @@ async def _delegate(plan: Plan, caller: Turns, action: Action) -> str:
     thread = Thread(
         outer.run,
         Conversation(),
-        Spending(_limits(agent, math.inf, {}), outer.spending),
+        Spending(_limits(agent, math.inf, {}), caller.spending),
         caller.depth - 1,
         above=caller.path,
         within=(*outer.within, call.id),
@@ -215,7 +238,10 @@ def _limits(agent: Profile, steps: float, given: Any) -> Limits:
         return next((each for each in (given.get(name), getattr(agent, name)) if each is not None), default)
 
     return Limits(
-        chosen("max_steps", steps), chosen("max_total_tokens", math.inf), chosen("max_cost", math.inf)
+        agent.name,
+        chosen("max_steps", steps),
+        chosen("max_total_tokens", math.inf),
+        chosen("max_cost", math.inf),
     )
 
 

@@ -21,6 +21,7 @@ _NOTHING = Usage(input_tokens=0, output_tokens=0, total_tokens=0)
 
 
 class Limits(NamedTuple):
+    agent: str
     steps: float
     tokens: float
     cost: float
@@ -109,14 +110,19 @@ class Spending:
                 limits.cost - each.cost,
             )
             if tokens_left < 0 or (going_on and not tokens_left):
-                problem = f"The agent has used its {limits.tokens} tokens. Raise max_total_tokens=."
+                problem = (
+                    f"The agent {limits.agent} has used its {limits.tokens} tokens. Raise max_total_tokens=."
+                )
                 raise AgentError(problem, code="MAX_TOKENS")
             if cost_left < 0 or (going_on and not cost_left):
                 raise AgentError(
-                    f"The agent has spent its ${limits.cost:g}. Raise max_cost=.", code="MAX_COST"
+                    f"The agent {limits.agent} has spent its ${limits.cost:g}. Raise max_cost=.",
+                    code="MAX_COST",
                 )
             if going_on and each.steps + each.under_way >= limits.steps:
-                problem = f"The agent has no answer after {limits.steps} model calls. Raise max_steps=."
+                problem = (
+                    f"The agent {limits.agent} has no answer after {limits.steps} steps. Raise max_steps=."
+                )
                 raise AgentError(problem, code="MAX_STEPS")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ditto_trio.contracts import Message, MisuseError, from_json
+from ditto_trio.contracts import Message, MisuseError, ToolCall, from_json
 from ditto_trio.runtime import Plan
 from ditto_trio.workers.interaction import Approver
 
@@ -25,6 +25,8 @@ class Shared:
     approver: Approver | None
     spending: Spending
     emit: Callable[[AgentEvent], None] | None = None
+    failure: Exception | None = None  # the first that ended a branch
+    paused: list[ToolCall] = field(default_factory=list)
     stage: Stage = field(init=False)
 
 
@@ -53,8 +55,9 @@ class Thread:
         if unstored:
             plan.remember("steering", self._steering)
         log = log_of(self.history)
-        if log.summary is None and (stored := plan.recall("summary")):
-            log.summary = from_json(Summary, stored)
+        stored = from_json(Summary, noted) if (noted := plan.recall("summary")) else None
+        if stored and (log.summary is None or log.summary.covers < stored.covers):
+            log.summary = stored
 
     def keep_summary(self) -> None:
         assert self._plan is not None

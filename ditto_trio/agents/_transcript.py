@@ -78,7 +78,9 @@ def _place(log: Log, start: int) -> JsonValue:
 def _find(log: Log, prompt: list[Message], stored: JsonValue) -> tuple[int, int] | None:
     """Find a resumed run's passage where it was, or, if the history was trimmed, by its waiting calls."""
     if stored is None:
-        return None
+        # An attempt that could not even store its start had another key, and left only the prompt.
+        end = len(log.messages) - len(prompt), len(log.messages)
+        return end if prompt and end in log.runs.values() and log.messages[end[0] :] == prompt else None
     messages, taken = log.messages, {start for start, _ in log.runs.values()}
 
     def passage(start: int, prompt_length: int) -> tuple[int, int]:

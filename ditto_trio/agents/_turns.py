@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from ditto_trio._support.messages import parse_answer
 from ditto_trio._support.text import well_formed
@@ -24,18 +24,23 @@ from ditto_trio.workers.infer import SAMPLE, GenerationConfig, SampleInput, Samp
 from ditto_trio.workers.interaction import TOOL, ExternalResult, ToolContext, ToolError, ToolInput
 
 from ._action import Action
-from ._calls import Caller
+from ._calls import Caller, awaited
 from ._conversation import log_of
 from ._events import ReasoningDelta, TextDelta, ToolEnded, ToolStarted
 from ._hooks import HookContext
 from ._log import digest
 from ._loop import AgentLoop, Route, delta_in, reply_in, waiting_status
 from ._outcomes import AgentError
+from ._spending import Spending
 from ._stage import Role
 from ._thread import Thread
 
 MODEL_TIMEOUT = 600.0
+_LONGEST_REPLY = 128_000  # tokens. With more than this left, a reply needs no cap
 _HOOK_GRAPH = "agent.hook"
+
+
+Delegate: TypeAlias = Callable[[Plan, "Turns", Action], Awaitable[str]]
 
 
 class Gone(Exception):
@@ -67,12 +72,14 @@ class Turns(AgentLoop):
         thread: Thread,
         name: str,
         role: Role,
-        delegate: Callable[[Plan, "Turns", Action], Awaitable[str]],
+        spending: Spending,
+        delegate: Delegate,
     ) -> None:
         self.thread, self.role, self.agent = thread, role, role.kit.agent
+        self.who = f"The model of {name}"
         self.path = (*thread.above, name)
         self.depth = min(thread.depth, math.inf if self.agent.max_depth is None else self.agent.max_depth)
-        self._run, self._spending, self._delegate = thread.run, thread.spending, delegate
+        self._run, self.spending, self._delegate = thread.run, spending, delegate
         self._origin: dict[str, Any] = {"agent": self.path, "within": thread.within}
         self._emit = self._run.emit
         self._sampling: StepOptions = {"handler": role.models.sample} if role.models else {}
@@ -81,7 +88,13 @@ class Turns(AgentLoop):
         self._hook_calls: dict[str, _Sampling] = {}  # by the id of the graph's run
         approver = self._run.approver or self.agent.approver or thread.approver
         self.caller = Caller(
-            role, self._run.deps, approver, self._run.stage.remote_tools, self._origin, self._emit
+            role,
+            self._run.deps,
+            approver,
+            self._run.stage.remote_tools,
+            isinstance(self._run.stage.runner, WorkerContext),
+            self._origin,
+            self._emit,
         )
         super().__init__(self.agent.retries, self._sampling, {})
 
@@ -94,23 +107,28 @@ class Turns(AgentLoop):
             return self._plain_request()
         if self.thread.gone:
             raise Gone
-        self._spending.check(going_on=True)
+        self._check_going_on()
         if self._system is None:
             self._system = await self._instructions()
         self.thread.take_steering(self.transcript)
         request = self._plain_request()
         for hook in self.agent.before_model:
             request = await self._apply(hook, request)
-        self._spending.check(going_on=True)  # hooks and other agents may have spent in the meantime
-        self._spending.reserve(1)
+        self.spending.check(going_on=True)  # hooks and other agents may have spent in the meantime
+        self.spending.reserve(1)
         self._reserved = True
         return self._within_budget(request)
+
+    def _check_going_on(self) -> None:
+        if self._run.failure is not None:  # the run is lost, so no agent in it starts anything new
+            raise self._run.failure
+        self.spending.check(going_on=True)
 
     def release(self) -> None:
         """Give back the step that was set aside for this turn's model call."""
         if self._reserved:
             self._reserved = False
-            self._spending.reserve(-1)
+            self.spending.reserve(-1)
 
     def _plain_request(self) -> SampleInput:
         role = self.role
@@ -129,7 +147,7 @@ class Turns(AgentLoop):
     async def _instructions(self) -> list[Message]:
         text = self.agent.instructions
         if callable(text):
-            text = await _awaited(text(self._run.deps))
+            text = await awaited(text(self._run.deps))
         if not isinstance(text, str | None):
             raise ConfigError(
                 f"The instructions of {self.agent.name} gave a {type(text).__name__}, not a string."
@@ -137,11 +155,13 @@ class Turns(AgentLoop):
         return [Message(role="system", content=well_formed(text))] if text else []
 
     def _within_budget(self, request: SampleInput) -> SampleInput:
-        if (left := self._spending.tokens_left) == math.inf:
+        if (left := self.spending.tokens_left) == math.inf:
             return request
         generation = request.generation or GenerationConfig()
-        usual = self.role.models.max_tokens if self.role.models else DEFAULT_MAX_TOKENS
-        wanted = generation.max_tokens or self.plan.services.config.infer.generation.max_tokens or usual
+        wanted = generation.max_tokens or self.plan.services.config.infer.generation.max_tokens
+        if not wanted and left > _LONGEST_REPLY:
+            return request
+        wanted = wanted or (self.role.models.max_tokens if self.role.models else DEFAULT_MAX_TOKENS)
         return replace(request, generation=replace(generation, max_tokens=int(min(wanted, left))))
 
     async def _apply(self, hook: Any, request: SampleInput) -> SampleInput:
@@ -156,7 +176,7 @@ class Turns(AgentLoop):
         )
         log = log_of(self.thread.history)
         summary = log.summary
-        changed = await _awaited(hook(request, ctx))
+        changed = await awaited(hook(request, ctx))
         if log.summary is not summary:
             self.thread.keep_summary()
         if not isinstance(changed, SampleInput):
@@ -164,7 +184,7 @@ class Turns(AgentLoop):
         return changed if changed.keep_slips else replace(changed, keep_slips=True)
 
     async def _sample_for_hook(self, name: str, request: SampleInput) -> SampleOutput:
-        self._spending.check(going_on=True)
+        self.spending.check(going_on=True)
         request = replace(
             request, model=request.model or self.role.model, timeout=request.timeout or MODEL_TIMEOUT
         )
@@ -172,9 +192,9 @@ class Turns(AgentLoop):
         sent = self._hook_requests[id] = self._within_budget(request)
         options: StepOptions = {"label": name, **self._sampling}
         graph = Graph[int](_HOOK_GRAPH).node(id, SAMPLE, [], lambda *_: sent, **options)
-        unpriced = self._spending.unpriced
+        unpriced = self.spending.unpriced
         reply = reply_in((await self.guarded(lambda: self.plan.run(graph, self.turn)))[id])
-        if self._spending.unpriced > unpriced:
+        if self.spending.unpriced > unpriced:
             await self._price(reply)
         return reply
 
@@ -188,7 +208,7 @@ class Turns(AgentLoop):
         elif event.kind == "report":
             self._hook_calls[event.run_id].pieces.append(delta_in(event.payload)[1])
         elif call := self._hook_calls.pop(event.run_id, None):
-            self._spending.charge(call.request, call.pieces, event.payload, is_step=False)
+            self.spending.charge(call.request, call.pieces, event.payload, is_step=False)
 
     def on_delta(self, kind: object, text: str) -> None:
         self._written.append(text)
@@ -200,7 +220,7 @@ class Turns(AgentLoop):
         self.release()
         written, self._written, self._restored = self._written, [], not started
         if started:
-            self._spending.charge(self.request, written, result, is_step=True)
+            self.spending.charge(self.request, written, result, is_step=True)
             if result is not None and result.status == "success":
                 self.plan.remember(f"reply {self.turn}", self.thread.steered)
 
@@ -208,21 +228,23 @@ class Turns(AgentLoop):
         if self._restored:
             return
         await self._price(reply)
-        self._spending.check(going_on=False)
+        self.spending.check(going_on=False)
         if reply.finish_reason == "length":
             problem = "The reply reached its token limit. Raise generation.max_tokens or max_total_tokens=."
             raise AgentError(problem, code="MAX_TOKENS")
 
     async def _price(self, reply: SampleOutput) -> None:
-        if self._spending.needs_prices and (reply.usage is None or reply.usage.cost is None):
+        if self.spending.needs_prices and (reply.usage is None or reply.usage.cost is None):
             if (cost := await cost_of(reply)) is None:
                 problem = f"max_cost cannot be kept: {reply.model or reply.provider} has no known price."
                 raise AgentError(problem, code="COST_UNAVAILABLE")
-            self._spending.add_price(cost)
+            self.spending.add_price(cost)
 
     async def fault_in(self, reply: SampleOutput, *, accepted: bool) -> str | None:
+        if accepted and self.thread.within:  # its caller may have read it, so today's type has no say
+            return None
         if self._restored and not accepted:
-            self._spending.check(going_on=False)
+            self.spending.check(going_on=False)
         if reply.finish_reason == "length":  # only on a resume, which may have a higher limit
             return "Your reply was cut off. Give the whole answer again."
         if not reply.text.strip():
@@ -241,9 +263,12 @@ class Turns(AgentLoop):
     async def _check_output(self, output: object) -> str | None:
         if (check := self.agent.check_output) is None:
             return None
-        wants_context = len(inspect.signature(check).parameters) > 1
+        parameters = inspect.signature(check).parameters.values()
+        wants_context = (
+            sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
+        )
         try:
-            verdict = await _awaited(
+            verdict = await awaited(
                 check(output, ToolContext(self._run.deps)) if wants_context else check(output)
             )
         except (ValueError, ToolError) as error:
@@ -258,7 +283,7 @@ class Turns(AgentLoop):
     # The calls
 
     def route(self, waiting: Sequence[Action]) -> dict[str, Route]:
-        self._spending.check(going_on=True)  # no call runs whose result the model could not be shown
+        self._check_going_on()  # no call runs whose result the model could not be shown
         kit, routes = self.role.kit, dict[str, Route]()
         for action in waiting:
             name, task = action.call.name, action.call.arguments.get("task")
@@ -308,7 +333,15 @@ class Turns(AgentLoop):
             return await super().run_calls(plan, steps)
         if steps:
             branches.append(partial(super().run_calls, routes=steps))
-        await plan.gather(*branches)
+        await plan.gather(*(partial(self._branch, branch) for branch in branches))
+
+    async def _branch(self, branch: Callable[[Plan], Awaitable[None]], plan: Plan) -> None:
+        try:
+            await branch(plan)
+        except Exception as error:
+            if _status_after(error) == "failed":
+                self._run.failure = self._run.failure or error
+            raise
 
     async def _consult(self, action: Action, plan: Plan) -> None:
         note = f"consulted {self.turn} {action.call.id}"
@@ -333,6 +366,10 @@ class Turns(AgentLoop):
             self._emit(ToolStarted(action.call, **self._origin))
 
     def on_end(self, action: Action) -> None:
+        if action.status == "paused":
+            self._run.paused.append(action.call)
+        elif action.undecided and action.observation is None:
+            action.say("not_started")
         super().on_end(action)
         if self._emit is not None and action.started and action.status != "paused":
             self._emit(
@@ -340,10 +377,9 @@ class Turns(AgentLoop):
             )
 
     def explain(self, error: Exception) -> AgentError:
-        if culprit := next((action for action in self.actions.values() if action.error is error), None):
-            return AgentError(
-                f"The tool {culprit.call.name} raised {type(error).__name__}.", code="TOOL_FAILED"
-            )
+        if culprit := self.culprit(error):
+            who = f"The {'approver of' if culprit.undecided else 'tool'} {culprit.call.name}"
+            return AgentError(f"{who} raised {type(error).__name__}.", code="TOOL_FAILED")
         if isinstance(error, DittoError):
             return AgentError(str(error), code=error.code)
         return AgentError(
@@ -354,7 +390,3 @@ class Turns(AgentLoop):
 def _status_after(error: BaseException) -> str:
     failed = isinstance(error, Exception) and not isinstance(error, RunStoppedError)
     return waiting_status(error) or ("failed" if failed else "cancelled")
-
-
-async def _awaited(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value

@@ -230,7 +230,7 @@ async def test_media_and_broken_characters_in_a_prompt_reach_the_model_well_form
         (False, [], "not approved"),
         ({"approved": False, "reason": "Too much."}, [], "Too much."),
         ({"approved": True, "arguments": {"amount": 2}}, [2], 'to {"amount": 2}'),
-        ({"approved": True, "arguments": {"amount": "two"}}, [], "amount"),
+        ({"approved": True, "arguments": {"amount": "two"}}, [], "which do not fit"),
         (None, [], "nobody was asked"),
     ],
 )
@@ -249,6 +249,12 @@ async def test_an_approver_may_allow_deny_or_edit_a_call(answer, paid, told):
     result = await agent.run("Go", approver=None if answer is None else approver)
     assert effects == paid
     assert told in str(contents(result.history)[2])
+
+
+async def test_an_approver_that_raises_is_named_and_its_call_never_started():
+    agent = Agent(ScriptedProvider(call("a", "echo", text="x")), tools=[tool(requires_approval=True)(echo)])
+    error = await failure_of(agent.run("Go", approver=lambda call, ctx: 1 / 0))
+    assert ("approver of echo" in str(error), statuses(error.history)) == (True, {"a": "not_started"})
 
 
 class Server:

@@ -145,7 +145,7 @@ async def test_the_question_of_a_sub_agent_that_is_gone_still_holds_the_run(bank
     assert await pause_of(bank.tree(leaf=False).run("Go", checkpoint=checkpoint)) == (question,)
     await checkpoint.answer(question.id, True)
     result = await bank.tree(leaf=False).run("Go", checkpoint=checkpoint)
-    assert (bank.paid, "clerk did not run" in result.output) == ([], True)
+    assert (bank.paid, "may have done part" in result.output) == ([], True)
 
 
 async def test_an_approved_call_that_raised_is_unknown_even_once_its_tool_is_gone(bank, checkpoint):
@@ -154,6 +154,7 @@ async def test_an_approved_call_that_raised_is_unknown_even_once_its_tool_is_gon
     with pytest.raises(AgentError) as raised:
         await bank.agent().run("Go", checkpoint=checkpoint)
     assert statuses(raised.value.history) == {"r": "unknown"}
+    assert '"amount": 13' in raised.value.history.messages[-1].content
     for changed in {}, {"approval": False}, {"tools": []}:
         with pytest.raises(UnknownOutcomeError):
             await bank.agent(**changed).run("Go", checkpoint=checkpoint)
@@ -183,7 +184,7 @@ async def test_limits_and_usage_add_up_across_resumes_with_the_calls_that_were_c
     with pytest.raises(RunStoppedError) as stopped:
         await attempt(call("a", "work"), ["Half", lambda _: stop.stop(0), math.inf], signal=stop)
     spent = stopped.value.usage.total_tokens
-    with pytest.raises(AgentError, match="after 2 model calls"):
+    with pytest.raises(AgentError, match="after 2 steps"):
         await attempt(call("b", "work"), max_steps=2)
     with pytest.raises(AgentError, match="tokens"):
         await attempt(max_total_tokens=spent + 10)
@@ -330,15 +331,42 @@ async def test_look_alike_agents_in_a_plans_own_task_group_keep_their_own_approv
     assert statuses(histories["Bob"]) == {"r": "failed"}
 
 
-async def test_an_agent_inside_a_tool_can_pause_the_run_that_called_it(bank, checkpoint):
+async def test_an_agent_inside_a_tool_does_not_pause_since_a_resume_would_begin_it_afresh(bank, checkpoint):
     async def consult(ctx: ToolContext) -> str:
         return (await bank.agent().run("Refund", on=ctx)).output
 
     agent = Agent(script(call("a", "consult"), "Done"), tools=[consult])
     async with Runtime(sandbox=EVERYTHING) as runtime:
-        (question,) = await pause_of(agent.run("Go", on=runtime, checkpoint=checkpoint))
-        await checkpoint.answer(question.id, True)
-        assert contents((await agent.run("Go", on=runtime, checkpoint=checkpoint)).history)[2] == "Refunded"
+        result = await agent.run("Go", on=runtime, checkpoint=checkpoint)
+    assert (bank.paid, "cannot pause" in contents(result.history)[2]) == ([], True)
+
+
+async def test_a_finished_sub_agent_and_a_stored_slip_stand_under_stricter_settings(bank, checkpoint):
+    def desk(*replies, output_type=str, **settings):
+        below = Agent(script(*replies[:1]), name="below", output_type=output_type)
+        tools = [below, tool(requires_approval=True)(bank.refund)]
+        return Agent(script(*replies[1:]), tools=tools, **settings)
+
+    first = desk("Words", call("s", "below", task="Go"), call("x", "typo"), call("r", "refund", amount=5))
+    (question,) = await pause_of(first.run("Go", checkpoint=checkpoint))
+    await checkpoint.answer(question.id, True)
+    result = await desk("[1]", "Done", output_type=list[int], retries=0).run("Go", checkpoint=checkpoint)
+    assert (contents(result.history)[2], bank.paid) == ("Words", [5])
+
+
+async def test_each_stream_on_one_durable_plan_is_shown_only_its_own_approval(bank, checkpoint):
+    async def serve(plan, name):
+        agent = bank.agent().replace(model=script(call(name, "refund", amount=5)))
+        async with agent.stream(name, on=plan) as run:
+            async for event in run:
+                if isinstance(event, ApprovalNeeded):
+                    shown.append((name, event.call.id))
+
+    shown = []
+    async with Runtime(sandbox=EVERYTHING) as runtime:
+        await pause_of(runtime.plan(lambda plan: plan.map(serve, ["a", "b"]), checkpoint=checkpoint))
+    assert all(name == id for name, id in shown)
+    assert shown
 
 
 async def test_an_answer_past_the_token_limit_needs_a_higher_limit_and_no_new_call(checkpoint):
@@ -377,3 +405,20 @@ async def test_a_stream_inside_a_durable_plan_pauses_and_resumes_with_it(bank, c
         await checkpoint.answer(question.id, True)
         assert await runtime.plan(watch, checkpoint=checkpoint) == "Refunded"
     assert seen == [ToolStarted, ApprovalNeeded, ToolStarted, ToolEnded, TextDelta]
+
+
+async def test_a_plan_that_caught_a_tools_failure_catches_the_same_on_a_resume(bank, checkpoint):
+    async def broken() -> None:
+        raise KeyError
+
+    async def careful(plan):
+        with pytest.raises(AgentError) as raised:
+            await Agent(script(call("a", "broken")), name="first", tools=[broken]).run("Go", on=plan)
+        caught.append((raised.value.code, statuses(raised.value.history)))
+        await bank.agent().run("Go", on=plan)
+
+    caught = []
+    async with Runtime(sandbox=EVERYTHING) as runtime:
+        for _ in range(2):
+            await pause_of(runtime.plan(careful, checkpoint=checkpoint))
+    assert caught == [("TOOL_FAILED", {"a": "failed"})] * 2

@@ -150,3 +150,10 @@ async def test_a_summary_is_not_used_for_a_history_that_it_does_not_stand_for():
 def test_a_built_in_hook_without_a_usable_budget_is_refused(make):
     with pytest.raises(ConfigError):
         make()
+
+
+async def test_many_large_results_of_one_turn_fit_one_request_for_a_summary():
+    history = Conversation([user("Read"), *round_of(*["x" * 9000] * 30)])
+    model = ScriptedProvider("Summary", repeat=True)
+    await Agent(model, before_model=[summarise_old(max_tokens=2000)]).run("Go", history=history)
+    assert max(sum(map(estimate_tokens, sent.messages)) for sent in model.requests) < 2000

@@ -136,5 +136,24 @@ async def test_a_handoff_waits_for_the_other_calls_and_the_conversation_stays_wi
 async def test_handing_to_and_fro_ends_at_the_step_limit_and_not_at_a_depth():
     ping = Agent(script(call("a", "transfer_to_pong"), repeat=True), name="ping", handoffs=[lambda: pong])
     pong = Agent(script(call("a", "transfer_to_ping"), repeat=True), name="pong", handoffs=[ping])
-    with pytest.raises(AgentError, match="after 120 model calls"):
+    with pytest.raises(AgentError, match="after 120 steps"):
         await ping.run("Go", max_steps=120)
+
+
+async def test_an_agent_that_is_handed_to_keeps_to_its_own_limits_too():
+    billing = Agent(script(call("b", "whoami"), repeat=True), name="billing", tools=[whoami], max_steps=2)
+    with pytest.raises(AgentError, match="billing has no answer after 2") as raised:
+        await Agent(script(call("a", "transfer_to_billing")), handoffs=[billing]).run("Go", deps="x")
+    assert raised.value.usage.total_tokens == 30
+
+
+async def test_once_a_tool_has_raised_no_sub_agent_starts_anything_new():
+    async def broken() -> None:
+        raise KeyError
+
+    inner = script([0.01, call("w", "whoami")], repeat=True)
+    below = Agent(inner, name="below", tools=[whoami])
+    agent = Agent(script([call("a", "below", task="Go"), call("b", "broken")]), tools=[below, broken])
+    with pytest.raises(AgentError, match="broken raised KeyError"):
+        await agent.run("Go", deps="x")
+    assert len(inner.requests) < 5

@@ -26,7 +26,8 @@ async def test_a_flow_that_the_first_release_stored_resumes_after_a_deploy(
 ):
     with closing(sqlite3.connect(tmp_path / "runs.db")) as database:
         database.executescript(DUMP)
-    desk = Desk("It is Tuesday.", approval=False)
+    # Look-alike flows whose requests have changed are matched too, but only after a wait of seconds.
+    desk = Desk("It is Monday." if run == "both" else "It is Tuesday.", approval=False)
     async with SqliteCheckpointStore(tmp_path / "runs.db") as store, desk.runtime:
         assert [await desk.go(store, run), await desk.go(store, run)] == [answer, answer]
     assert (desk.effects, len(desk.model.requests)) == (effects, calls)
