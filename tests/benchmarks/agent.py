@@ -29,7 +29,7 @@ from .agent_contenders import CONTENDERS, OURS, PEERS
 
 ROUNDS = 3
 FILLER = "The parcel left the depot on Monday and is expected soon. " * 8
-CHATS, STOPS, TOKEN_GAP = 500, 200, 0.25
+CHATS, STOPS, TOKEN_GAP = 500, 200, 0.5
 
 
 class Workload(NamedTuple):
@@ -142,10 +142,11 @@ async def stop(contender, origin):
             chats[chat].tool_ended = time.monotonic()
 
     async def start(count, *, in_tool=False):
-        for _ in range(count):
+        for number in range(count):
             chats.append(Chat(len(chats), in_tool))
             group.start_soon(chats[-1].run, new_chat())
-            await anyio.sleep(TOKEN_GAP / 100)  # so that their tokens do not all come at the same moment
+            if number % 10 == 0:  # so that their tokens do not all come at the same moment
+                await anyio.sleep(TOKEN_GAP / 20)
         for chat in chats:
             await chat.under_way.wait()
         return chats[-count:]
