@@ -148,7 +148,9 @@ class HttpClient:
             if self._client is None:
                 connection = await _borrow(origin)
             headers = {**_DEFAULT_HEADERS, **(headers or {})}
-            yield (response := await self._send(connection, method, target, headers, content, timeout))
+            response = await self._send(connection, method, target, headers, content, timeout)
+            del content  # which may be large, while the reply may take minutes
+            yield response
             if connection is not None and connection.reusable and not self._closed:
                 origin.idle.append((time.monotonic(), connection))
                 connection = None

@@ -29,10 +29,18 @@ from tests.support.programs import free_port
 from tests.support.streaming_model import model_server
 
 from .agents import open_agents
-from .worker import CAPACITY, NODES, census, work
+from .worker import CAPACITY, NODES, work
 
 CALLERS, BATCHES = 48, 10
-KINDS = {"local graphs": 900, "placed graphs": 65, "agents": 20, "sub-agents": 10, "jobs": 5}  # in 1,000 runs
+# Of every 1,000 runs. The quick ones look for leaks of a few bytes, which only a great number shows.
+KINDS = {
+    "quick graphs": 870,
+    "local graphs": 86,
+    "placed graphs": 30,
+    "agents": 8,
+    "sub-agents": 4,
+    "jobs": 2,
+}
 BURSTS, BURST_CALLERS, BURST_CALLS = 3, 8, 8
 GROWTH = 1.10  # of Python's allocated blocks, from the first batch to the last
 PLACES = {"direct": 10, "ipc": 5, "nats": 4, "http": 1}  # with the share of the steps that each gets
@@ -76,6 +84,26 @@ async def one_graph(runtime, rng, tally, places):
         assert step.status != "running", record
         assert not (step.status == "succeeded" and job["fail"]), record
         tally[step.status] += 1
+
+
+async def at_once(job, ctx):
+    if job == "fail":
+        raise DittoError("on purpose")
+    if isinstance(job, StopSignal):
+        job.stop()
+
+
+QUICK = Graph("quick").node("a", "DIRECT.QUICK", [], lambda job, _: job)
+QUICK = QUICK.node("b", "DIRECT.QUICK", ["a"], lambda *_: None)
+
+
+async def one_quick_graph(runtime, rng, tally):
+    """Run two steps that never wait, of which the first may fail or stop the run."""
+    record, signal = RunRecord(), StopSignal()
+    job = rng.choices([None, "fail", signal], [8, 1, 1])[0]
+    with suppress(DittoError):
+        await runtime.run(QUICK, job, record=record, signal=signal)
+    assert record.steps["b"].status == ("succeeded" if job is None else "not_started"), record
 
 
 class Place:
@@ -158,7 +186,7 @@ async def soak(runs, broker, origin, folder):
         await processes.start(place.keep, rng)
         tally["restarts"] += 1
 
-    direct = define_worker("SOAK", nodes={"DIRECT.WORK": work, "DIRECT.CENSUS": census}, concurrency=CALLERS)
+    direct = define_worker("SOAK", nodes={"DIRECT.WORK": work, "DIRECT.QUICK": at_once}, concurrency=CALLERS)
     tasks = len(anyio.get_running_tasks())
     async with (
         Runtime(workers={"direct": direct}) as runtime,
@@ -166,6 +194,7 @@ async def soak(runs, broker, origin, folder):
         anyio.create_task_group() as processes,
     ):
         runners = {
+            "quick graphs": partial(one_quick_graph, runtime),
             "local graphs": partial(one_graph, runtime, places={"direct": 1}),
             "placed graphs": partial(one_graph, runtime, places=PLACES),
             "agents": partial(agents.one_run, delegate=False),

@@ -7,6 +7,7 @@ after the other, and then five tokens, a tenth of a second apart. With no gap, a
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import time
@@ -71,17 +72,16 @@ async def converse(reader, writer):
 async def serve():
     server = await asyncio.start_server(converse, "127.0.0.1", 0, backlog=1024)
     print(server.sockets[0].getsockname()[1], flush=True)
-    await server.serve_forever()
+    await asyncio.to_thread(sys.stdin.read)  # which ends when the parent does, however that ends
+    os._exit(0)
 
 
 @contextmanager
 def model_server():
     """Give the origin of a new server."""
-    with subprocess.Popen([sys.executable, "-m", __name__], stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield f"http://127.0.0.1:{int(server.stdout.readline())}"
-        finally:
-            server.terminate()
+    command = [sys.executable, "-m", __name__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        yield f"http://127.0.0.1:{int(server.stdout.readline())}"
 
 
 if __name__ == "__main__":

@@ -182,19 +182,20 @@ class Endpoint:
         return base + path + (f"{'&' if '?' in path else '?'}{query}" if query else ""), body_text(body)
 
     async def _send(self, call: Call, request: SampleInput, report: Report, http: HttpClient) -> SampleOutput:
-        config, (url, content) = self.config, self._encode(call)
+        config = self.config
         idle_timeout = None if config.idle_timeout == math.inf else config.idle_timeout
         reply: Reply
 
         async def attempt() -> SampleOutput:
             nonlocal reply
-            reply = self._kind.reply(request)
+            reply, (url, content) = self._kind.reply(request), self._encode(call)
             if config.requests_per_minute < math.inf:
                 await wait_for_turn((self.name, config.base_url, config.api_key), config.requests_per_minute)
             try:
                 async with http.stream(
                     "POST", url, headers=self._headers, content=content, idle_timeout=idle_timeout
                 ) as response:
+                    del content  # or every open chat would hold a second copy of its history
                     await self._read(response, reply, call.stream, report)
             except HttpError as failure:
                 raise self._describe(failure) from None
