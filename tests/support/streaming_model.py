@@ -1,4 +1,4 @@
-"""For benchmarks and the soak: a model that streams OpenAI's chat completions on loopback, from a process of its own.
+"""A quick model for benchmarks and the soak. It streams chat completions, from a process of its own.
 
 The prompt is the script: `{"rounds": 2, "tokens": 5, "gap": 0.1}` asks for two calls of the first tool, one
 after the other, and then five tokens, a tenth of a second apart. With no gap, a reply is sent in one piece.
