@@ -128,7 +128,7 @@ class Connection(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
         reply = await self._exchange(head, request.content)
         return httpx.Response(reply.status, headers=reply.headers, stream=self)
 
-    def __aiter__(self) -> Self:  # type: ignore[override]
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
