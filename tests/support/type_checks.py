@@ -11,6 +11,7 @@ from tests.support.programs import require_program
 def assert_only_wrong_lines_are_flagged(checker, program):
     if checker == "mypy":
         command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "--config-file="]
+        command.append(f"--cache-dir=.mypy_cache/{program.stem}")  # two runs at once must not share one
     else:
         command = [require_program("pyright"), "--pythonpath", sys.executable]
     report = subprocess.run([*command, program], cwd=ROOT, capture_output=True, text=True).stdout
