@@ -79,7 +79,7 @@ def bench(session):
 
 @nox.session
 def soak(session):
-    """Put 100,000 troubled runs through every placement, and look for leaks."""
+    """Put 1,000,000 troubled runs through every placement, and look for leaks."""
     _install(session, "test")
     session.run("python", "-m", "tests.soak", *session.posargs)
 

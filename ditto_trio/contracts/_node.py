@@ -1,12 +1,12 @@
 """What a node is called, what it takes and gives, and the result that most built-in nodes wrap it in."""
 
 import re
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, overload
 
 from ditto_trio._support.contract import Contract
+from ditto_trio._support.ids import new_id
 
 from ._common import ErrorInfo
 from ._errors import DittoError, MisuseError
@@ -88,7 +88,7 @@ class NodeResult(Contract, Generic[OutputT]):
     # pydantic hands this to an output dataclass that has no config, whose JSON keeps its Python names.
     __pydantic_config__: ClassVar[dict[str, Any]] = {**Contract.__pydantic_config__, "validate_by_name": True}
 
-    execution_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    execution_id: str = field(default_factory=new_id)
     node: str
     status: Literal["success", "failed", "cancelled", "timeout"]
     output: OutputT | None = None

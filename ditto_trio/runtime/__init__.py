@@ -1,5 +1,7 @@
 """Graphs, workers, and the runtime that routes the steps of one to the other."""
 
+from typing import TYPE_CHECKING
+
 from ._context import StopAdvice, WorkerContext
 from ._core.lifecycle import RuntimeState
 from ._define import define_node, define_worker, extend_worker
@@ -19,15 +21,25 @@ from ._records.record import (
     GraphRecord,
     PlanRecord,
     RunRecord,
-    RunSummary,
     StepRecord,
     StepStatus,
     StopReason,
-    SummaryRow,
 )
 from ._runtime import Runtime
 from ._stream import Stream
 from ._workers.registry import WorkerHandle, WorkerInfo
+
+if TYPE_CHECKING:
+    from ._records.summary import RunSummary, SummaryRow
+else:
+    # Most programs never summarise a record, so these load when they are first named.
+    def __getattr__(name):
+        if name not in ("RunSummary", "SummaryRow"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._records import summary
+
+        return getattr(summary, name)
+
 
 __all__ = [
     "START",

@@ -3,7 +3,6 @@
 The first half is what the runtime shows. The second is what a `Checkpoint` implements.
 """
 
-import hashlib
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
@@ -18,6 +17,8 @@ T = TypeVar("T")
 
 def step_key(run_key: str, step_id: str) -> str:
     """Give a step's idempotency key. Checkpoints store steps under it, so it is part of their format."""
+    import hashlib  # slow to load, and many programs never ask for a key
+
     return hashlib.sha256(f"{run_key}/{step_id}".encode(errors="backslashreplace")).hexdigest()[:32]
 
 

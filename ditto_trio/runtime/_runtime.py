@@ -1,13 +1,13 @@
 """The public face of the runtime. Each method checks admission and hands over to the module for its job."""
 
 import math
-import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack, overload
 
 import anyio.lowlevel
 
+from ditto_trio._support.ids import new_id
 from ditto_trio._support.nodes import InputT, OutputT
 from ditto_trio._support.rules import DELAY, LIMIT
 from ditto_trio.config import RuntimeConfig
@@ -62,7 +62,7 @@ class Runtime:
         instruments: Iterable[Instrument] = (),
         drain_timeout: float = math.inf,
     ) -> None:
-        process_id = str(uuid.uuid4()) if process_id is None else process_id
+        process_id = new_id() if process_id is None else process_id
         if not host_id.strip() or not process_id.strip():
             raise ConfigError("host_id and process_id must not be blank.")
         if not isinstance(workers, Iterable):

@@ -1,12 +1,12 @@
 """One attempt at a step: getting a replica, calling it, and moving on from one that refuses."""
 
 import inspect
-import uuid
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from ditto_trio._support.ids import new_id
 from ditto_trio.contracts import (
     MisuseError,
     NoWorkerAvailableError,
@@ -151,7 +151,7 @@ async def call_replica(step: "StepRun", replica: Replica) -> Any:
 async def _call_remote(step: "StepRun", replica: Replica, transport: Transport) -> Any:
     call = step.call
     invocation = Invocation(
-        id=str(uuid.uuid4()),
+        id=new_id(),
         node=step.node,
         input=step.input,
         target=replica.address,

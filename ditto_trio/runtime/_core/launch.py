@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from ditto_trio._support.nodes import as_node_type
 from ditto_trio._support.rules import LIMIT
-from ditto_trio._support.unknown_keys import without_unknown_keys
 from ditto_trio.contracts import GraphError, MisuseError, NodeType, from_json
 
 from .._describe.graph import Graph, Results, index_of
@@ -161,6 +160,8 @@ class Launcher:
         if node.input is not Any and not node.decodes_input:
             input = from_json(node.input, input, ignore_unknown=True)
         elif node.decodes_input:
+            from ditto_trio._support.unknown_keys import without_unknown_keys
+
             input = without_unknown_keys(node, input)
 
         async def main(call: Call, journal: Journal | None) -> Any:

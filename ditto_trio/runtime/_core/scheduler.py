@@ -15,7 +15,6 @@ Invariants:
 
 import operator
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextvars import copy_context
@@ -23,6 +22,8 @@ from functools import cached_property
 from typing import Any
 
 import anyio.lowlevel
+
+from ditto_trio._support.ids import new_id
 
 from .._describe.graph import Graph, Results, index_of
 from .._describe.ports import Execution
@@ -64,7 +65,7 @@ class GraphRun:
 
     @cached_property
     def id(self) -> str:
-        return str(uuid.uuid4())
+        return new_id()
 
     @cached_property
     def key(self) -> str:

@@ -2,22 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ditto_trio.contracts import NodeResult, Usage
 
 from .parts import GraphRecord, PlanRecord, StepRecord, StepStatus, StopReason
-from .summary import RunSummary, SummaryRow, summarise_run
-from .table import table_of
+
+if TYPE_CHECKING:
+    from .summary import RunSummary
 
 __all__ = [
     "GraphRecord",
     "PlanRecord",
     "RunRecord",
-    "RunSummary",
     "StepRecord",
     "StepStatus",
     "StopReason",
-    "SummaryRow",
     "usage_of",
 ]
 
@@ -38,11 +38,15 @@ class RunRecord:
     stopped_at: float | None = None
     error: BaseException | None = None
 
-    def summary(self) -> RunSummary:
+    def summary(self) -> "RunSummary":
         """Give the run as a tree of plans, graphs and steps, as the table and the timeline show it."""
+        from .summary import summarise_run  # most programs never need it, or the table
+
         return summarise_run(self.graphs, self.stop_reason, self.stopped_at, self.error)
 
     def __str__(self) -> str:
+        from .table import table_of
+
         return table_of(self.summary())
 
 

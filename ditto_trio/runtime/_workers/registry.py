@@ -1,11 +1,11 @@
 """Registering workers, and the handles that control them afterwards."""
 
 import math
-import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ditto_trio._support.ids import new_id
 from ditto_trio._support.nodes import as_node_type
 from ditto_trio._support.rules import LIMIT
 from ditto_trio._support.waiting import wait_despite_cancel
@@ -102,7 +102,7 @@ class Registry:
         if not isinstance(services, RuntimeServices | None):
             raise ConfigError("services must be what create_runtime_services(...) returns.")
         engine = self.engine
-        id = str(uuid.uuid4()) if id is None else id
+        id = new_id() if id is None else id
         engine.router.check_id_is_free(id)
         replica = Replica(
             address=WorkerAddress(
