@@ -18,10 +18,12 @@ import ditto_trio
 from ditto_trio import Agent, DittoError, NodeType, chat
 from ditto_trio.checkpoints import SqliteCheckpointStore
 from ditto_trio.cli._main import build_parser
+from ditto_trio.runtime import RunSummary
 from ditto_trio.testing import ScriptedProvider
 from ditto_trio.transports._http_server import _METHODS
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
+LOADED_LATE = {"httpx": httpx, "ssl": ssl, "RunSummary": RunSummary}
 # Users get these from us, and never call their constructors.
 MADE_BY_US = {"McpConnection", "Plan", "RemoteTransport", "Results", "Stream", "Trajectory"}
 MADE_BY_US |= {"WorkerContext", "WorkerHandle", "AgentStream", "FunctionTool", "Needs", "OpenAgentFile"}
@@ -167,7 +169,7 @@ def unexported_types():
             and (inspect.isclass(value) or inspect.isfunction(value))
         ):
             for place, thing in annotated(name, value):
-                lazy = None if inspect.isclass(thing) else {"httpx": httpx, "ssl": ssl}
+                lazy = None if inspect.isclass(thing) else LOADED_LATE
                 hints = typing.get_type_hints(thing, localns=lazy)
                 for cls in classes_in([hint for key, hint in hints.items() if not key.startswith("_")]):
                     if is_ours(cls) and id(cls) not in known:
