@@ -11,8 +11,7 @@ import argparse
 import base64
 import secrets
 import socket
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -59,14 +58,7 @@ def create_app(path: str) -> FastAPI:
     agent = Agent(model, name="support", instructions="Help with orders.", tools=[refund], deps_type=str)
     store = SqliteCheckpointStore(path)
     chat = create_chat_app(agent, store=store, authenticate=authenticate, may_approve=may_approve)
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with store, agent:
-            yield
-            await chat.wait_for_turns()
-
-    app = FastAPI(lifespan=lifespan)
+    app = FastAPI(lifespan=chat.lifespan)
     app.mount("/chat", chat)
 
     @app.get("/")

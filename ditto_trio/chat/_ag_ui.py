@@ -104,7 +104,8 @@ class AgUi(Encoder):
             } | self._run
         else:
             outcome = "success" if turn.header.status == "finished" else "cancelled"
-            yield {"type": "RUN_FINISHED", "outcome": {"type": outcome}} | self._run
+            result = {} if turn.header.output is None else {"result": turn.header.output}
+            yield {"type": "RUN_FINISHED", "outcome": {"type": outcome}} | result | self._run
 
     @staticmethod
     def messages(turn: Turn, history: Sequence[Message]) -> Iterator[Chunk]:

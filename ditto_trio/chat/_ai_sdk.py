@@ -108,7 +108,12 @@ def _read(body: dict[str, JsonValue], limits: ChatLimits) -> Ask:
     messages = [body["message"]] if body.get("message") else field(body, "messages", list)
     if not messages:
         raise Refusal(400, "The request has no message.")
-    role, parts = field(last := messages[-1], "role", str), field(last, "parts", list)
+    role = field(last := messages[-1], "role", str)
+    if "content" in last and "parts" not in last:
+        raise Refusal(
+            400, 'A message has "parts", such as [{"type": "text", "text": "Hi"}], and no "content".'
+        )
+    parts = field(last, "parts", list)
     if role == "user":
         prompt = prompt_of([_piece(part, limits) for part in parts], limits)
         again = body.get("trigger") == "regenerate-message"
@@ -141,7 +146,8 @@ def _answer_id(turn: Turn) -> str:
 
 def _ending(header: Header) -> Chunk:
     # Null, because the client merges this into what an earlier attempt left.
-    return {"status": header.status, "error": to_json(header.error)}
+    ending: Chunk = {"status": header.status, "error": to_json(header.error)}
+    return ending if header.output is None else ending | {"output": header.output}
 
 
 def _marks(part: Part) -> Chunk:

@@ -3,13 +3,13 @@
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from ditto_trio._support.rules import SECONDS, TEXTS
+from ditto_trio._support.rules import SECONDS, TEXTS, Rule, whole
 from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.agents import Agent
 from ditto_trio.checkpoints import CheckpointError, SqlCheckpointStore
@@ -19,7 +19,8 @@ from ditto_trio.runtime import Runtime
 from . import _tables as tables
 from ._ag_ui import AgUi, interrupts_of
 from ._ai_sdk import AiSdk
-from ._asks import ChatLimits, name_in
+from ._approvals import PendingApproval, decide, pending
+from ._asks import ChatLimits, Decision, name_in
 from ._hold import Storage
 from ._http import ClientGone, Event, Exchange, Receive, Refusal, Send, check_host, check_origin
 from ._page import build_page
@@ -34,6 +35,8 @@ logger = logging.getLogger("ditto_trio.chat")
 _PROTOCOLS: dict[str, type[AiSdk] | type[AgUi]] = {"ai-sdk": AiSdk, "ag-ui": AgUi}
 _CONFLICTS = {"CONVERSATION_BUSY", "RUN_IN_USE", "RUN_STOPPED", "RUN_NOT_FOUND", "CLAIM_LOST"}
 _SMALL_BODY = 4096
+_CALLER = Rule("the Caller who owns the conversation", lambda value: isinstance(value, Caller))
+_YES_OR_NO = Rule("True or False", lambda value: isinstance(value, bool))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,27 @@ class ChatApp(Protocol):
         Call it before closing the store: at shutdown, uvicorn cancels requests but does not wait for them.
         """
 
+    def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
+        """Open the store and the agent, and close them once the turns have ended: `FastAPI(lifespan=...)`."""
+
+    async def list_approvals(self, *, owner_prefix: str = "", limit: int = 100) -> list[PendingApproval]:
+        """Give the calls that wait for a decision, oldest first, of owners whose ids begin like this."""
+
+    async def decide(
+        self,
+        caller: Caller,
+        conversation_id: str,
+        approval_id: str,
+        *,
+        approved: bool,
+        reason: str | None = None,
+    ) -> str | None:
+        """Decide on a call in the conversation of `caller`, and go on with that turn, with their deps.
+
+        It is for your own staff routes, so `may_approve` is not asked. The model hears a denial's `reason`.
+        Gives the turn's status once it has ended or paused again, or `None` if that approval is not open.
+        """
+
 
 def create_chat_app(
     agent: Agent[Any, Any],
@@ -78,7 +102,7 @@ def create_chat_app(
     allowed_origins: Collection[str] = (),
     lease: float = LEASE,
 ) -> ChatApp:
-    """Give an ASGI app that serves `agent`. It owns nothing: keep `store` open while it serves.
+    """Give an ASGI app that serves `agent`. Keep `store` open while it serves, as its `lifespan` does.
 
     `authenticate(headers)` gives a `Caller`, or `None` to refuse. With it, a call is approved only if
     `may_approve(caller, call)` is true. Either may be async. Without it the app has one user, and answers
@@ -143,6 +167,36 @@ class _ChatApp:
         while self.turns:
             await self.turn_ended.wait()
 
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        async with self.storage.store, self.agent if self.on is None else nullcontext():
+            yield
+            await self.wait_for_turns()
+
+    async def list_approvals(self, *, owner_prefix: str = "", limit: int = 100) -> list[PendingApproval]:
+        prefix = OWNER.check("owner_prefix", owner_prefix)
+        return await pending(self.storage, prefix, whole(1, 1000).check("limit", limit))
+
+    async def decide(
+        self,
+        caller: Caller,
+        conversation_id: str,
+        approval_id: str,
+        *,
+        approved: bool,
+        reason: str | None = None,
+    ) -> str | None:
+        _CALLER.check("caller", caller)
+        decision = Decision(approval_id, _YES_OR_NO.check("approved", approved), reason)
+        if not NAME.accepts(conversation_id):
+            return None
+        key = Key(caller.id if self.authenticate else "", conversation_id)
+        with self._counted(key.owner):
+            return await decide(self.agent, self.storage, key, decision, **self._options(caller))
+
+    def _options(self, caller: Caller | None) -> dict[str, Any]:
+        return {"deps": self.deps if caller is None or caller.deps is None else caller.deps, "on": self.on}
+
     async def _answer(self, exchange: Exchange) -> None:
         try:
             return await self._route(exchange)
@@ -174,6 +228,7 @@ class _ChatApp:
         owner = "" if caller is None else caller.id
         match method, path:
             case "POST", ["ai-sdk" | "ag-ui" as protocol]:
+                self._check_room(owner)
                 with self._counted(owner):
                     await self._take_turn(exchange, protocol, caller)
             case "GET", ["conversations"]:
@@ -193,7 +248,8 @@ class _ChatApp:
 
     @cached_property
     def _page(self) -> tuple[str, dict[str, str]]:
-        return build_page(self.agent.name, self.limits)
+        can_approve = self.authenticate is None or self.may_approve is not None
+        return build_page(self.agent.name, self.limits, can_approve)
 
     async def _caller(self, exchange: Exchange) -> Caller | None:
         if self.authenticate is None:
@@ -205,8 +261,7 @@ class _ChatApp:
             raise ConfigError(f"authenticate must give a Caller or None, not {type(caller).__name__}.")
         return caller
 
-    @contextmanager
-    def _counted(self, owner: str) -> Iterator[None]:
+    def _check_room(self, owner: str) -> None:
         soon = {"retry-after": "1"}
         if owner and self.turns[owner] >= self.limits.turns_per_caller:
             raise Refusal(
@@ -214,6 +269,9 @@ class _ChatApp:
             )
         if self.turns.total() >= self.limits.turns:
             raise Refusal(503, f"The server is full, at {self.limits.turns} turns at once. Try again.", soon)
+
+    @contextmanager
+    def _counted(self, owner: str) -> Iterator[None]:
         self.turns[owner] += 1
         try:
             yield
@@ -233,8 +291,7 @@ class _ChatApp:
         key = Key("" if caller is None else caller.id, encoder.ask.conversation_id)
         request = TurnRequest(exchange, encoder, self.storage, key)
         await request.prepare(self.limits, may_approve)
-        deps = self.deps if caller is None or caller.deps is None else caller.deps
-        await request.respond(self.agent, {"deps": deps, "on": self.on})
+        await request.respond(self.agent, self._options(caller))
 
     async def _list(self, exchange: Exchange, owner: str) -> None:
         try:

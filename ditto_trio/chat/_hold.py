@@ -168,6 +168,7 @@ class Hold:
 
     def __init__(self, storage: Storage, key: Key, row: Row, record: Record, run: DrivenRun) -> None:
         self.row, self.record, self.run = row, record, run
+        self.jobs = storage.jobs
         self.before_save: Callable[[], object] = lambda: None
         self._storage, self._key = storage, key
         self._saving = anyio.Lock()

@@ -10,12 +10,13 @@ from string import Template
 from ._asks import ChatLimits
 
 
-def build_page(name: str, limits: ChatLimits) -> tuple[str, dict[str, str]]:
+def build_page(name: str, limits: ChatLimits, can_approve: bool) -> tuple[str, dict[str, str]]:
     """Give the page and the headers to send with it."""
     style, script = _read("page.css"), _read("markdown.js") + _read("draw.js") + _read("page.js")
     known = {
         "attachmentBytes": min(limits.attachment_bytes, 2**53),
         "bodyBytes": min(limits.body_bytes, 2**53),
+        "canApprove": can_approve,
     }
     page = Template(_read("page.html")).substitute(
         name=html.escape(name), limits=html.escape(json.dumps(known)), style=style, script=script

@@ -12,11 +12,14 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ditto_trio._support.messages import text_of
 from ditto_trio.agents import Conversation
 from ditto_trio.checkpoints import CheckpointError
 from ditto_trio.contracts import ContractError, JsonValue, Message, from_json, to_json
 
 from ._turns import Header, Part, Turn, with_outcomes
+
+_LEFT_OUT = "[The attachments are left out, since a request with them failed.]"
 
 
 class Record:
@@ -91,6 +94,22 @@ class Record:
         elif turn.header.status == "paused" and run_status in ("stopped", None):
             turn.end("stopped")
 
+    def prepare_to_resume(self) -> None:
+        """Remove from the last turn what its run may not have stored, and would then add a second time."""
+        turn, messages = self.turns[-1], self.history.messages
+        if turn.header.status == "paused":
+            return
+        turn.take_back()
+        if len(messages) == (start := turn.header.start) + 1:
+            # A run that was killed before its first write does not know this prompt for its own.
+            saved = self.history.to_json()
+            places = saved.get("durableRuns", {})
+            places = {run: [min(at, start) for at in place] for run, place in places.items()}
+            turn.header = replace(turn.header, prompt=messages[start])
+            self.history = Conversation.from_json(
+                saved | {"messages": saved["messages"][:start], "durableRuns": places}
+            )
+
     def close_last_turn(self) -> None:
         """Make way for a new turn, by putting all that the last one showed in the history."""
         if not self.turns or (turn := self.turns[-1]).header.status == "finished":
@@ -102,7 +121,11 @@ class Record:
         written = "".join(part.content for part in turn.last_reply() if part.kind == "text")
         if turn.header.status == "interrupted" and written.strip() and passage[-1].role != "assistant":
             passage.append(Message(role="assistant", content=written, metadata={"interrupted": True}))
+        prompt, error = turn.prompt_in(messages), turn.header.error
+        refused = error is not None and turn.refused_attachments(prompt, error.code)
+        if refused:  # or every later turn would be refused too
+            passage[0] = replace(prompt, content=f"{text_of(prompt.content)}\n\n{_LEFT_OUT}")
         if passage != list(messages[start:]):
             closed = [*messages[:start], *passage]
             self.history = Conversation.from_json(self.history.to_json() | {"messages": closed})
-        turn.header = replace(turn.header, prompt=None)
+        turn.header = replace(turn.header, prompt=prompt if refused else None)

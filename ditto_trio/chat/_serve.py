@@ -18,13 +18,12 @@ import anyio
 from ditto_trio._support.kept import without_groups
 from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.agents import Agent
-from ditto_trio.checkpoints import CheckpointError
 from ditto_trio.contracts import ErrorInfo, Message, ToolCall
 
 from ._asks import ChatLimits, Decision
 from ._hold import Hold, Storage, busy
 from ._http import ClientGone, Exchange, Refusal
-from ._play import IN_DOUBT, play
+from ._play import IN_DOUBT, answer, play
 from ._record import Record
 from ._stream import Chunk, Encoder
 from ._tables import Key, Row
@@ -43,7 +42,7 @@ class TurnRequest:
         self._ask = encoder.ask
         self._prompt: Message | None = None  # of a new turn
         self._resume: Row | None = None  # of the conversation whose last turn goes on
-        self._decisions: dict[str, Decision] = {}  # by the id of the call's part
+        self._decisions: list[Decision] = []
         self._hold: Hold | None = None
         self._turn: Turn | None = None  # once there is one to tell of
         self._changed = Wakeup()
@@ -107,7 +106,7 @@ class TurnRequest:
             if part.awaits_approval:
                 if decision.approved and not await may_approve(part.call):
                     raise Refusal(403, f"You may not approve this call of {part.call.name}. You may deny it.")
-                self._decisions[part.id] = decision
+                self._decisions.append(decision)
 
     async def respond(self, agent: Agent[Any, Any], options: dict[str, Any]) -> None:
         """Run the turn, and stream it."""
@@ -158,20 +157,11 @@ class TurnRequest:
 
     async def _go_on(self, hold: Hold) -> Turn:
         turn = hold.record.turns[-1]
-        if turn.header.status != "paused":
-            turn.take_back()
+        hold.record.prepare_to_resume()
         if self._ask.message_id is None or self._ask.decisions:  # then the client has the answer so far
             self._encoder.told = dict(turn.parts)
-        for id, decision in self._decisions.items():
-            denial = {"approved": False, "reason": decision.reason} if decision.reason else False
-            try:
-                await self._storage.jobs.answer(
-                    str(hold.row.run_id), decision.approval_id, decision.approved or denial
-                )
-                turn.update(id, approved=decision.approved)
-            except CheckpointError as error:
-                if error.code != "ALREADY_ANSWERED":  # by staff, say, whose answer stands
-                    raise
+        for decision in self._decisions:
+            await answer(hold, decision)
         return turn
 
     async def _stop_on_disconnect(self) -> None:

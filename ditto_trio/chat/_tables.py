@@ -4,6 +4,7 @@ A conversation's row names the durable run of its latest turn, and the `holder` 
 the id of a message whose turn must stop even if it has not begun yet.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -55,6 +56,18 @@ def newest(sql: Sql, owner: str, before: float, limit: int) -> list[Row]:
     """Give a page of an owner's conversations."""
     page = " WHERE owner = ? AND updated_at < ? AND title IS NOT NULL ORDER BY updated_at DESC LIMIT ?"
     return [Row(*row) for row in sql(_ROW + page, owner, before, limit).fetchall()]
+
+
+def paused(sql: Sql, owner_prefix: str) -> list[tuple[Key, str, float]]:
+    """Give the paused conversations of some owners, oldest first, each with its run and its time."""
+    # A range uses the primary key. No owner holds the last character, which is not printable.
+    rows = sql(
+        "SELECT owner, id, run_id, updated_at FROM ditto_conversations "
+        "WHERE owner >= ? AND owner < ? AND status = 'paused' ORDER BY updated_at",
+        owner_prefix,
+        owner_prefix + chr(sys.maxunicode),
+    )
+    return [(Key(owner, id), run_id, updated_at) for owner, id, run_id, updated_at in rows.fetchall()]
 
 
 def entries(sql: Sql, key: Key) -> dict[str, str]:

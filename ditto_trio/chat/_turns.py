@@ -12,11 +12,12 @@ from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from ditto_trio._support.contract import Contract
-from ditto_trio._support.messages import text_of
+from ditto_trio._support.messages import media_in, text_of
 from ditto_trio.contracts import ErrorInfo, JsonValue, Message, ToolCall, from_json
 
 TurnStatus: TypeAlias = Literal["running", "finished", "paused", "stopped", "failed", "interrupted"]
 
+_REFUSALS = ("INVALID_INPUT", "PROVIDER_HTTP_ERROR")
 _NO_RESULT = {
     "cancelled": "This call was stopped. It may have done part of its work.",
     "unknown": "No result came for this call. It may have had its effect, so check first.",
@@ -56,7 +57,7 @@ class Part(Contract):
 class Header(Contract):
     """A turn without its parts. `start` is the place of its prompt in the history.
 
-    `prompt` is kept here only until the history has it.
+    `prompt` is kept here only while the history lacks it. `output` is a typed answer.
     """
 
     id: str
@@ -65,6 +66,7 @@ class Header(Contract):
     run_id: str | None = None
     prompt: Message | None = None
     error: ErrorInfo | None = None
+    output: JsonValue = None
 
 
 @dataclass(slots=True)
@@ -117,9 +119,31 @@ class Turn:
         return [part for part in parts[calls[-1] + 1 if calls else 0 :] if part.within is None]
 
     def take_back(self) -> None:
-        """Remove the reply that was cut short, which the model is about to write again."""
-        for part in self.last_reply():
-            del self.parts[part.id]
+        """Remove each agent's last reply, unless something came of it. The model may write it again.
+
+        A reply is saved here before its run stores it, so even a whole one, with calls, may be lost.
+        """
+        parents = {part.within for part in self.parts.values()}
+        latest = {part.id for step in in_steps(self.parts.values())[-1:] for part in step}
+        for within in parents:
+            if within is not None and within not in latest:
+                continue
+            texts_only = False
+            for part in [part for part in reversed(self.parts.values()) if part.within == within]:
+                led_nowhere = part.status in ("unknown", "not_started") and not part.approval_id
+                if part.call and (texts_only or not led_nowhere or part.id in parents):
+                    break
+                texts_only = part.call is None
+                del self.parts[part.id]
+
+    def restore_text(self, reply: Message, agent: str) -> None:
+        """Show the text of the latest reply if none was heard, as when a resume restores it."""
+        if not any(part.kind == "text" for part in self.last_reply()) and reply.content:
+            self.write("text", text_of(reply.content), agent, None)
+
+    def refused_attachments(self, prompt: Message, code: str) -> bool:
+        """Say whether an error with this code means that the model may not take the prompt's files."""
+        return code in _REFUSALS and not self.parts and bool(media_in(prompt.content))
 
     def follow(self, messages: Sequence[Message]) -> None:
         """Take the calls and their results from this turn's messages in the history."""
@@ -130,7 +154,9 @@ class Turn:
         latest: dict[str, Part] = {}
         for message in messages:
             notes = message.metadata or {}
-            for call in calls_of(message):
+            if (calls := calls_of(message)) and not unmatched[calls[0].id]:
+                self.restore_text(message, "")
+            for call in calls:
                 known = unmatched[call.id]
                 latest[call.id] = known.popleft() if known else self.add_call(call, "", None)
             if message.role == "tool":

@@ -1,12 +1,29 @@
 import signal
-from contextlib import suppress
+import sqlite3
+import uuid
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import replace
 
+import anyio
 import httpx
 import pytest
 
-from tests.support.chats import Client, calls_in, decides, eventually, shop_server, texts_in, user_says
+from ditto_trio.chat import ConversationStore, create_chat_app
+from ditto_trio.chat._play import IN_DOUBT
+from ditto_trio.checkpoints import SqliteCheckpointStore
+from tests.support.chats import (
+    Client,
+    calls_in,
+    decides,
+    eventually,
+    serving,
+    shop_server,
+    texts_in,
+    user_says,
+)
 from tests.support.postgres import postgres_server
-from tests.support.shop import effects
+from tests.support.shop import Model, effects, shop
 
 pytestmark = pytest.mark.anyio
 
@@ -64,3 +81,47 @@ async def test_sigterm_under_uvicorn_ends_the_tool_and_frees_the_chat_at_once(re
     async with replica() as client:
         shown = await client.shown()
     assert (shown["status"], calls_in(shown)) == ("interrupted", [("wait", "cancelled")])
+
+
+@pytest.mark.parametrize("text", ["call look_up", "ask call look_up"])
+async def test_a_kill_after_any_write_shows_nothing_twice_once_the_turn_is_resumed(tmp_path, text):
+    kills = []
+
+    class Copied(SqliteCheckpointStore):
+        """Keeps the file as a kill after each write would leave it, once the lease has lapsed."""
+
+        async def _write(self, *arguments, **options):
+            async with one_at_a_time:
+                result = await super()._write(*arguments, **options)
+                kills.append(tmp_path / f"{len(kills)}.db")
+                with closing(sqlite3.connect(live)) as source, closing(sqlite3.connect(kills[-1])) as copy:
+                    source.backup(copy)
+                    copy.executescript("UPDATE ditto_runs SET lapses_at = 0")
+                return result
+
+    class Forgetful(Model):
+        """Like a real model, it gives a call another id when it is asked again."""
+
+        async def invoke(self, request, report):
+            reply = await super().invoke(request, report)
+            calls = tuple(replace(call, id=uuid.uuid4().hex) for call in reply.action_requests or ())
+            return replace(reply, action_requests=calls or None)
+
+    async def outcome(store):
+        async with store, serving(create_chat_app(agent, store=store, deps="ann")) as client:
+            if (await client.refusal(message))[1] == IN_DOUBT:
+                return None
+            shown, history = await client.shown(), await ConversationStore(store).read("one")
+        parts = [part for each in shown["messages"] for part in each["parts"] if part["type"] != "reasoning"]
+        return (
+            [(part["type"], part.get("text"), part.get("state")) for part in parts if "data" not in part],
+            max(Counter(str(part["data"]) for part in parts if "data" in part).values(), default=1),
+            [(each.role, each.content) for each in history.messages],
+        )
+
+    live, one_at_a_time = tmp_path / "live.db", anyio.Lock()
+    agent, message = shop(Forgetful(), tmp_path), user_says(text)
+    expected = await outcome(Copied(live))
+    resumed = [await outcome(SqliteCheckpointStore(path)) for path in kills]
+    assert [each for each in resumed if each not in (expected, None)] == [], expected
+    assert resumed.count(expected) > 5

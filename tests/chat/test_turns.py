@@ -4,9 +4,11 @@ import anyio
 import pytest
 
 from ditto_trio import Agent, ToolCall
+from ditto_trio._support.messages import media_in
 from ditto_trio.chat import ConversationStore
 from ditto_trio.jobs import JobQueue
 from ditto_trio.testing import ScriptedProvider
+from ditto_trio.workers.infer import InferError
 from ditto_trio.workers.interaction import tool
 from tests.support.chats import calls_in, decides, eventually, texts_in, user_says
 from tests.support.shop import authenticate, effects
@@ -211,3 +213,41 @@ async def test_after_a_handoff_the_other_agent_answers_the_next_message_too(repl
     async with replica(desk) as client:
         assert [(await client.say("Hi")).text for _ in range(2)] == ["Billing here.", "Still billing."]
         assert calls_in(await client.shown()) == [("transfer_to_billing", "success")]
+
+
+async def test_an_attachment_that_the_model_refuses_does_not_spoil_the_turns_after_it(replica):
+    def picky(request):
+        if any(media_in(message.content) for message in request.messages):
+            raise InferError("This provider cannot take application/zip.", code="INVALID_INPUT")
+        return request.messages[0].content
+
+    archive = {"type": "file", "mediaType": "application/zip", "url": "data:application/zip;base64,UEs="}
+    async with replica(Agent(ScriptedProvider(picky, repeat=True))) as client:
+        refused = await client.say(user_says("My receipt", archive))
+        assert "without its attachments" in refused.of("error", "errorText")[0]
+        for _ in range(2):
+            assert "My receipt\n\n[The attachments are left out" in (await client.say("Hello?")).text
+        assert archive in (await client.shown())["messages"][0]["parts"]
+
+
+async def test_a_typed_answer_reaches_both_protocols_as_data(replica):
+    agent = Agent(ScriptedProvider({"days": 3}, repeat=True), output_type=dict[str, int])
+    async with replica(agent) as client:
+        assert (await client.say("When?")).of("finish", "messageMetadata")[0]["output"] == {"days": 3}
+        ask = {"threadId": "two", "runId": "r", "messages": [{"id": "m", "role": "user", "content": "When?"}]}
+        assert '"result":{"days":3}' in (await client.post("/ag-ui", json=ask)).text
+
+
+async def test_a_sub_agent_that_finished_before_an_approval_is_shown_once(replica):
+    @tool(requires_approval=True)
+    async def pay() -> str:
+        """Pay."""
+        return "Paid."
+
+    clerk = Agent(ScriptedProvider("It cost 40.", repeat=True), name="clerk", description="Reads invoices.")
+    ask = ToolCall(id="a", name="clerk", arguments={"task": "How much?"})
+    agent = Agent(ScriptedProvider(ask, ToolCall(id="b", name="pay"), "Done."), tools=[clerk, pay])
+    async with replica(agent) as client:
+        (approval,) = (await client.say("Pay")).approvals
+        await client.say(decides(approval, True))
+        assert calls_in(await client.shown()) == [("clerk", "success"), ("pay", "success")]

@@ -29,6 +29,9 @@ function drawMessages(log, messages) {
     const node = log.children[place];
     // A prompt never changes, and its attachments are too large to compare for every frame.
     if (message.role === "user") return node.firstChild ?? node.append(...parts.map(drawPromptPart));
+    // A typed answer is JSON, which Markdown would mangle.
+    const { output } = message.metadata;
+    if (output !== undefined && parts.at(-1)?.type === "text") parts.splice(-1, 1, { type: "output", output });
     const ending = endingOf(message.metadata, parts, place === messages.length - 1);
     patch(node, ending ? [...parts, ending] : parts, drawAnswerPart);
   });
@@ -37,7 +40,7 @@ function drawMessages(log, messages) {
 function endingOf({ status, error }, parts, isLast) {
   const ending = (text, action) => ({ type: "ending", status, text, action: isLast && action });
   if (status === "running") return ending(parts.length ? "Working…" : "Waiting for the model…");
-  if (status === "paused") return ending("Waiting for approval.", "Check again");
+  if (status === "paused") return ending("Waiting for approval. A new message withdraws the request.", "Check again");
   if (status === "finished") return parts.length ? null : ending("The model gave no answer.");
   return ending(error?.message ?? ENDINGS[status], status !== "stopped" && "Try again");
 }
@@ -54,6 +57,7 @@ function folded(className, summary, ...content) {
 
 function drawAnswerPart(part) {
   if (part.type === "text") return element("div", { class: "text" }, markdown(part.text));
+  if (part.type === "output") return element("div", { class: "text" }, element("pre", {}, JSON.stringify(part.output, null, 2)));
   if (part.type === "reasoning") return folded("reasoning", "Reasoning", part.text);
   if (part.type === "data-subagent") {
     const { agent, kind, text } = part.data;
@@ -83,7 +87,7 @@ function drawTool(part) {
     node.firstChild.open = true;
     const button = (label, action, className) =>
       element("button", { "data-action": action, "data-approval": part.approval.id, class: className }, label);
-    node.append(button("Approve", "approve", "main"), button("Deny", "deny", ""));
+    node.append(limits.canApprove ? button("Approve", "approve", "main") : "", button("Deny", "deny", ""));
   }
   return node;
 }
