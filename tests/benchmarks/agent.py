@@ -14,13 +14,13 @@ import resource
 import statistics
 import sys
 import time
-import urllib.request
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
 import anyio
+import httpx
 import sniffio
 
 from tests.support.streaming_model import TOKEN, model_server
@@ -29,7 +29,8 @@ from .agent_contenders import CONTENDERS, OURS, PEERS
 
 ROUNDS = 3
 FILLER = "The parcel left the depot on Monday and is expected soon. " * 8
-CHATS, STOPS, TOKEN_GAP = 500, 200, 0.5
+CHATS, STOPS = 500, 200
+TOKEN_GAP, STOP_GAP = 1.0, 0.02  # seconds
 
 
 class Workload(NamedTuple):
@@ -123,6 +124,7 @@ class Chat:
         else:
             self.task = asyncio.create_task(work)
             await asyncio.wait([self.task])
+            assert self.task.cancelled() or self.task.result() is None
 
     def stop(self, since):
         self.stopped = since
@@ -146,32 +148,34 @@ async def stop(contender, origin):
             chats.append(Chat(len(chats), in_tool))
             group.start_soon(chats[-1].run, new_chat())
             if number % 10 == 0:  # so that their tokens do not all come at the same moment
-                await anyio.sleep(TOKEN_GAP / 20)
+                await anyio.sleep(TOKEN_GAP / 25)
         for chat in chats:
             await chat.under_way.wait()
         return chats[-count:]
 
     async def stop_one_by_one(some):
-        for chat in some:
+        began = anyio.current_time()
+        for number, chat in enumerate(some):
+            # By the clock, so that a library that falls behind does not make this last for ever.
+            if (early := began + number * STOP_GAP - anyio.current_time()) > 0:
+                await anyio.sleep(early)
             chat.stop(time.monotonic())
-            await anyio.sleep(0.02)
+        await anyio.sleep(0.5)
 
-    async with (
-        contender(origin, [wait, *adders(4)], earlier(10)) as new_chat,
-        anyio.create_task_group() as group,
-    ):
-        await stop_one_by_one(await start(2) + await start(2, in_tool=True))  # for the imports
-        before = resident_kb()
-        crowd = await start(CHATS)
-        memory = (resident_kb() - before) / CHATS
-        pairs = zip(await start(STOPS // 2), await start(STOPS // 2, in_tool=True), strict=True)
-        singles = [chat for pair in pairs for chat in pair]
-        await stop_one_by_one(singles)
-        now = time.monotonic()
-        for chat in crowd:
-            chat.stop(now)
-        await anyio.sleep(3)
-        hung_up = await anyio.to_thread.run_sync(lambda: json.load(urllib.request.urlopen(origin)))
+    async with contender(origin, [wait, *adders(4)], earlier(10)) as new_chat:
+        async with anyio.create_task_group() as group:
+            await stop_one_by_one(await start(2) + await start(2, in_tool=True))  # for the imports
+            before = resident_kb()
+            crowd = await start(CHATS)
+            memory = (resident_kb() - before) / CHATS
+            pairs = zip(await start(STOPS // 2), await start(STOPS // 2, in_tool=True), strict=True)
+            singles = [chat for pair in pairs for chat in pair]
+            await stop_one_by_one(singles)
+            now = time.monotonic()
+            for chat in crowd:
+                chat.stop(now)
+        await anyio.sleep(1)  # a socket that is open after this counts as never closed
+        hung_up = await anyio.to_thread.run_sync(lambda: httpx.get(origin, trust_env=False).json())
 
     def percentiles(some):
         ends = [chat.tool_ended if chat.in_tool else hung_up.get(str(chat.number), math.inf) for chat in some]
