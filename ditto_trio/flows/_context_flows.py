@@ -68,7 +68,11 @@ async def run_rag_flow(
     strategy_options: JsonObject | None = None,
     **options: Unpack[RunOptions],
 ) -> FlowResult[ContextSelection]:
-    """Select what answers `query`, with the CONTEXT worker's `rag` strategy. No stored context changes."""
+    """Select what answers `query`, with the CONTEXT worker's `rag` strategy. No stored context changes.
+
+    The selection holds the protected items of `context`, and then the best passages that fit. `corpus` and
+    `strategy_options` go to the strategy, and `purpose` is SELECT's.
+    """
     request = SelectInput(
         purpose=purpose,
         query=query,
@@ -89,7 +93,11 @@ async def run_skill_flow(
     resolve_references: bool = False,
     **options: Unpack[RunOptions],
 ) -> FlowResult[Context]:
-    """Load a skill's `sources`, and add them to `context` if one is given. The output is the skill alone."""
+    """Load a skill's `sources`, and add them to `context` if one is given. The output is the skill alone.
+
+    The flow does not know a skill's name, so the `skills` permission is yours to check, with
+    `runtime.services.sandbox.require("skills", name)`.
+    """
     load = LoadInput(sources=sources, resolve_references=resolve_references)
     results = await _run(runner, _SKILL, (load, None if context is None else _update(context)), options)
     return FlowResult(output=results["load"], context=results.get("update", results["load"]))
@@ -102,7 +110,15 @@ async def run_tool_call_flow(
     context: Context | ContextScope | None = None,
     **options: Unpack[RunOptions],
 ) -> FlowResult[ExternalResult]:
-    """Call a registered tool, and add what came of it, success or not, to `context`."""
+    """Call a registered tool, and add what came of it, success or not, to `context`.
+
+    The new item's id is `observation:` and a hash. Its metadata is the observation's, with `callId`,
+    `source`, `status`, `messageRole`, `messageName`, and any `errorCode` and `references`. If the context
+    holds the model's request for that call, the two stay or go together.
+
+    Adding it can fail after the tool has had its effect: the context may be full, or its scope may have
+    expired. With a `record`, the tool's result is then still in `record.steps["act"].output`.
+    """
     results = await _run(runner, _TOOL_CALL, (ToolInput(call=call), _update(context)), options)
     return FlowResult(output=results["act"], context=results["update"], observation=results["observe"])
 

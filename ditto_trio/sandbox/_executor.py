@@ -50,6 +50,11 @@ def create_local_sandbox_executor(
 
     A command gets no shell, no input, and only `env` and `PATH=/usr/bin:/bin`. A timeout, a cancellation, or
     over `max_output_bytes` on both streams together ends its whole process group and raises.
+
+    A command runs in the workspace, and a non-zero exit is a result. What it leaves running when it exits is
+    killed a quarter of a second later. A process that leaves the group, as a daemon does, survives, but
+    cannot hold the call up. If your own process is killed, a small `/bin/sh` that guards each command kills
+    the group. This needs POSIX.
     """
     if isinstance(commands, str):
         raise ConfigError(f"commands must be a list, like [{commands!r}].")

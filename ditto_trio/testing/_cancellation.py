@@ -37,6 +37,13 @@ async def check_cancellation(
 
     Make `stop_within` longer than any grace that can run out. A sample has every kind of point before a
     second of any. The check ends what was left behind, but not the tasks and processes of your fixtures.
+
+    - There are no points in another process, or in tasks that a handler or a plan starts by itself.
+    - It sees processes started through `subprocess.Popen`, as those of trio, asyncio and anyio are, but not
+      their children, nor those of a plain `threading.Thread` or of `multiprocessing`. It does not look for
+      leaked threads.
+    - Nothing can end a thread. If a handler is stuck in one, the check says so on standard error, and fails
+      when the thread ends. A handler that blocks the event loop blocks the check too.
     """
     # Not at the top, because this package must not load trio for those who only want a ScriptedProvider.
     from ._trial import BY_SCOPE, NATIVELY, TWICE, Trial

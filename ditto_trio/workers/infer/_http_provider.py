@@ -49,6 +49,11 @@ class HttpProvider:
     `settings` replace fields of that, as in `HttpProvider("groq:MODEL", requests_per_minute=30)`.
 
     Inside `async with provider:` its connections are kept between calls. Outside, none outlives a call.
+
+    Statuses 408, 429 and 5xx and failed connections are retried before any output. The wait is the server's
+    `Retry-After` or `RetryInfo`, or else up to 0.5 s, doubling each time. If the wait would pass the
+    deadline, the call fails at once. Redirects are refused. Up to 512 connections are opened, and further
+    calls wait.
     """
 
     def __init__(

@@ -54,7 +54,18 @@ class Constraints(Contract):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrajectoryInput(Contract):
-    """A question to reason about over several model calls."""
+    """A question to reason about over several model calls.
+
+    The prompt is the `objective`, then `context` and `memory` as JSON reference data, then `messages`.
+
+    Independent calls run concurrently, and their steps keep a fixed order. With a `seed`, each branch adds
+    its number to it. A stream gets `{"type": "step", "step": ...}` for each step, and every delta has the
+    number of its `call`, since branches interleave. Deltas include drafts and the judge's JSON.
+
+    A failed call cancels the other branches, and the failed result keeps its `output` too. Under
+    `max_total_tokens`, a provider that reports no usage fails as `USAGE_UNAVAILABLE`. `output.usage` is
+    `None` if any call's is unknown; each step has its own.
+    """
 
     messages: Sequence[Message]
     strategy: Strategy

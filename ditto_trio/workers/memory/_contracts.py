@@ -86,7 +86,15 @@ class GetInput(Contract):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class QueryInput(Contract):
-    """One page of the memories that match `filter`. `cursor` is the previous page's `next_cursor`."""
+    """One page of the memories that match `filter`. `cursor` is the previous page's `next_cursor`.
+
+    A page's `next_cursor` marks a place in the order, so it stays good during writes and in other processes.
+    A memory that exists throughout, and whose sort fields do not change, appears exactly once. One written
+    meanwhile may or may not appear.
+
+    `order_by` also knows the field `created`, which is the default order and breaks ties. Missing values come
+    first, then booleans, numbers, and strings by code point.
+    """
 
     filter: JsonObject | None = None
     limit: int | None = None

@@ -71,6 +71,6 @@ def test_password_is_not_in_the_repr(dsn):
 
 async def test_manual_page_runs(dsn):
     page = await run_page(
-        "docs/postgres.md", needs={"postgres"}, replace={"postgresql://app@localhost/app": dsn}
+        "docs/stores.md", needs={"postgres"}, replace={"postgresql://app@localhost/app": dsn}
     )
     assert page["found"]
