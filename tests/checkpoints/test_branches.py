@@ -445,7 +445,9 @@ async def test_sleeps_of_two_tasks_are_not_swapped(job, store, skip_ahead):
         )
 
     async def until_both_sleep(ctx):
-        while sum("until" in text for text in (await store.read("job"))[1].values()) < 2:
+        while True:  # a store has no event to wait on
+            if sum("until" in text for text in (await store.read("job"))[1].values()) == 2:
+                return
             await anyio.sleep(0.005)
 
     job.checkpoint = Checkpoint(store, "job", sleep_in_process=False)

@@ -7,10 +7,10 @@ import sys
 
 import anyio
 import pytest
-from ditto_trio.agents import Agent
 from mcp import Client, MCPError, StdioServerParameters
 
 from ditto_trio.adapters.mcp import create_mcp_server
+from ditto_trio.agents import Agent
 from ditto_trio.cli import main
 from ditto_trio.testing import ScriptedProvider
 from tests.support.docs import ROOT

@@ -35,7 +35,10 @@ def draw_scenario(rng):
             "concurrency": rng.choice([None, None, 1, 2]),
             "wait_for_worker": rng.choice([0, ENOUGH, ENOUGH]),
         },
-        troubles=sorted((rng.randint(0, rng.choice([6, 24])), rng.choice(TROUBLES)) for _ in range(rng.choice([0, 1, 1, 2]))),
+        troubles=sorted(
+            (rng.randint(0, rng.choice([6, 24])), rng.choice(TROUBLES))
+            for _ in range(rng.choice([0, 1, 1, 2]))
+        ),
         buffer=rng.choice([None, None, 1, 64]),
         native=rng.random() < 0.5,
     )
