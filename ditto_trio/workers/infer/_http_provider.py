@@ -52,7 +52,7 @@ class HttpProvider:
 
     Statuses 408, 429 and 5xx and failed connections are retried before any output. The wait is the server's
     `Retry-After` or `RetryInfo`, or else up to 0.5 s, doubling each time. If the wait would pass the
-    deadline, the call fails at once. Redirects are refused. Up to 512 connections are opened, and further
+    deadline, the call fails at once. Redirects are refused. Up to 1,000 requests run at once, and further
     calls wait.
     """
 
