@@ -48,7 +48,8 @@ class Agent(Profile, Generic[Deps_contra, Output_co]):
     - `approver`: decides on calls that require approval. Without one, a durable run pauses to ask.
     - `retries`: how many slips in a row the model may correct.
     - `max_steps` (model calls, 50 by default), `max_total_tokens` and `max_cost` (US dollars) count
-      sub-agents too. `max_depth` is how many levels of those there may be. `timeout` is for one `run`.
+      sub-agents too. `max_depth` is how many levels of those there may be. `timeout` is for one `run`,
+      or one call as a sub-agent.
     """
 
     def __init__(

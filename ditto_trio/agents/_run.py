@@ -88,9 +88,7 @@ class Run:
             with anyio.move_on_after(self._timeout):
                 async with self._stage() as self.shared.stage:
                     return await self._plan(self.shared.stage.runner)
-            raise AgentError(
-                f"The agent did not finish in {self._timeout:g} s. Raise timeout=.", code="TIMEOUT"
-            )
+            raise _timed_out(self.shared.tree.top, self._timeout)
         except AgentError as error:
             self._account_for(error)
             raise
@@ -216,7 +214,14 @@ async def _delegate(plan: Plan, caller: Turns, action: Action) -> str:
         task = Message(role="user", content=well_formed(call.arguments["task"]))
         return (await _converse(plan, thread, agent, [task])).text
 
-    return await plan.plan(converse, caller.turn, call.id, **_plan_of(call.name))
+    with anyio.move_on_after(agent.timeout):
+        return await plan.plan(converse, caller.turn, call.id, **_plan_of(call.name))
+    raise _timed_out(agent, agent.timeout)
+
+
+def _timed_out(agent: Profile, seconds: float) -> AgentError:
+    problem = f"The agent {agent.name} did not finish in {seconds:g} s. Raise timeout=."
+    return AgentError(problem, code="TIMEOUT")
 
 
 class _PlanOptions(TypedDict):

@@ -1,6 +1,7 @@
 """Sub-agents and handoffs."""
 
 import json
+import math
 from dataclasses import dataclass
 
 import anyio
@@ -8,6 +9,7 @@ import pytest
 
 from ditto_trio import Agent, RunRecord, ToolContext, Usage
 from ditto_trio.agents import AgentError, Conversation, HandedOff, TextDelta, ToolEnded, ToolStarted
+from ditto_trio.checkpoints import Checkpoint
 from ditto_trio.testing import ScriptedProvider
 from tests.support.flows import call, contents, statuses
 
@@ -157,3 +159,16 @@ async def test_once_a_tool_has_raised_no_sub_agent_starts_anything_new():
     with pytest.raises(AgentError, match="broken raised KeyError"):
         await agent.run("Go", deps="x")
     assert len(inner.requests) < 5
+
+
+async def test_a_sub_agent_keeps_to_its_own_timeout_and_a_resume_may_give_it_longer(store):
+    top, checkpoint = script(call("a", "below", task="Go"), "Done"), Checkpoint(store, "run")
+    stuck = Agent(script(math.inf), name="below", timeout=0.05)
+    with pytest.raises(AgentError, match="below did not finish") as raised:
+        await Agent(top, tools=[stuck]).run("Go", checkpoint=checkpoint)
+    assert raised.value.code == "TIMEOUT"
+    assert raised.value.history.messages[-1].metadata["status"] == "failed"
+
+    patient = Agent(script("Found"), name="below")
+    result = await Agent(top, tools=[patient]).run("Go", checkpoint=checkpoint)
+    assert [message.content for message in result.history.messages[2:]] == ["Found", "Done"]
