@@ -144,14 +144,17 @@ async def stop(contender, origin):
             chats[chat].tool_ended = time.monotonic()
 
     async def start(count, *, in_tool=False):
-        for number in range(count):
+        for number in range(1, count + 1):
             chats.append(Chat(len(chats), in_tool))
             group.start_soon(chats[-1].run, new_chat())
-            if number % 10 == 0:  # so that their tokens do not all come at the same moment
-                await anyio.sleep(TOKEN_GAP / 25)
-        for chat in chats:
-            await chat.under_way.wait()
+            # A few at a time, which spreads their tokens out, and spares the peers' pool of connections.
+            if number % 10 == 0 or number == count:
+                for chat in chats[-10:]:
+                    await chat.under_way.wait()
         return chats[-count:]
+
+    def ask_server():
+        return anyio.to_thread.run_sync(lambda: httpx.get(origin, trust_env=False, timeout=60).json())
 
     async def stop_one_by_one(some):
         began = anyio.current_time()
@@ -170,12 +173,14 @@ async def stop(contender, origin):
             memory = (resident_kb() - before) / CHATS
             pairs = zip(await start(STOPS // 2), await start(STOPS // 2, in_tool=True), strict=True)
             singles = [chat for pair in pairs for chat in pair]
+            await ask_server()  # which lets the tokens flow
+            await anyio.sleep(TOKEN_GAP)
             await stop_one_by_one(singles)
             now = time.monotonic()
             for chat in crowd:
                 chat.stop(now)
         await anyio.sleep(1)  # a socket that is open after this counts as never closed
-        hung_up = await anyio.to_thread.run_sync(lambda: httpx.get(origin, trust_env=False).json())
+        hung_up = await ask_server()
 
     def percentiles(some):
         ends = [chat.tool_ended if chat.in_tool else hung_up.get(str(chat.number), math.inf) for chat in some]

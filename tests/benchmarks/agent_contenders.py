@@ -71,7 +71,7 @@ async def pydantic_ai(origin, functions, past):
         else ModelResponse([TextPart(each["content"])])
         for each in past
     ]
-    async with AsyncOpenAI(base_url=f"{origin}/v1", api_key="none") as client:
+    async with AsyncOpenAI(base_url=f"{origin}/v1", api_key="none", timeout=600) as client:
         agent = Agent(OpenAIChatModel("m", provider=OpenAIProvider(openai_client=client)), tools=functions)
         yield lambda: partial(turn, list(messages))
 
@@ -94,7 +94,7 @@ async def openai_agents(origin, functions, past):
         history += [item.to_input_item() for item in result.new_items]
 
     set_tracing_disabled(True)
-    async with AsyncOpenAI(base_url=f"{origin}/v1", api_key="none") as client:
+    async with AsyncOpenAI(base_url=f"{origin}/v1", api_key="none", timeout=600) as client:
         model = OpenAIChatCompletionsModel("m", client)
         agent = Agent(name="agent", model=model, tools=list(map(function_tool, functions)))
         yield lambda: partial(turn, list(past))

@@ -2,7 +2,8 @@
 
 The prompt is the script: `{"rounds": 2, "tokens": 5, "gap": 0.1}` asks for two calls of the first tool, one
 after the other, and then five tokens, a tenth of a second apart. With no gap, a reply is sent in one piece.
-`GET /` gives the time at which each reply that was cut short lost its socket, by the script's `"id"`.
+`GET /` gives the time at which each reply that was cut short lost its socket, by the script's `"id"`. Replies
+that have an id send only their first token until the first such `GET`, so that opening many is quick.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ TOKEN = "word "
 USAGE = {"prompt_tokens": 9, "completion_tokens": 5, "total_tokens": 14}
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
-hung_up = {}
+hung_up, released = {}, asyncio.Event()
 
 
 def chunk(data):
@@ -49,8 +50,9 @@ async def answer(request, reader, writer):
     if "gap" not in script:
         return writer.write(HEAD + WORD * script["tokens"] + ending)
     writer.write(HEAD)
-    for _ in range(script["tokens"]):
-        writer.write(WORD)
+    for number in range(script["tokens"]):
+        if number == 0 or "id" not in script or released.is_set():
+            writer.write(WORD)
         with suppress(TimeoutError):
             async with asyncio.timeout(script["gap"]):
                 with suppress(ConnectionError):
@@ -65,6 +67,7 @@ async def converse(reader, writer):
         while (head := await reader.readuntil(b"\r\n\r\n")).startswith(b"POST"):
             size = int(head.lower().split(b"content-length:")[1].split(b"\r")[0])
             await answer(from_json(await reader.readexactly(size)), reader, writer)
+        released.set()
         writer.write(HEAD + chunk(json.dumps(hung_up).encode()) + chunk(b""))
     writer.close()
 
