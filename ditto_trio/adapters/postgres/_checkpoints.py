@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
 from typing import NoReturn, TypeVar
 
 import anyio
@@ -56,6 +57,10 @@ _SPELLINGS = {
 _LISTEN_AGAIN_AFTER = 1.0
 
 
+class _OneStatement(partial[T]):
+    """A write that needs no transaction around it."""
+
+
 class PostgresCheckpointStore(SqlCheckpointStore):
     """A `CheckpointStore` for runs that move between machines. `async with` creates its tables if need be.
 
@@ -88,7 +93,12 @@ class PostgresCheckpointStore(SqlCheckpointStore):
                 id for (id,) in connection.execute(statement, (json.dumps(given, ensure_ascii=False), lease))
             }
 
-        return await self._pool.write_at_once(write)
+        return await self._write(_OneStatement(write))
+
+    async def _write(self, body: Callable[[Connection], T]) -> T:
+        if isinstance(body, _OneStatement):
+            return await self._pool.write_at_once(body)
+        return await super()._write(body)
 
     async def _migrate(self, name: str, migrations: Sequence[Sequence[str]]) -> None:
         await self._pool.migrate(Format(name, [[*map(self._in_dialect, each)] for each in migrations]))
