@@ -12,7 +12,9 @@ BENCHMARKS = [
     "vector_search",
     "model_concurrency",
     "checkpoints",
+    "jobs",
     "transports",
+    "agent_files",
 ]
 
 names = sys.argv[1:] or BENCHMARKS

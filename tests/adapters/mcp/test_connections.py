@@ -91,6 +91,8 @@ async def test_an_sdk_server_over_stdio(tmp_path, monkeypatch):
     assert not is_running(facts["pid"])
 
 
+# A server that is slow to answer switches to a stream, whose iterators the SDK's client leaves unclosed.
+@pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
 async def test_an_sdk_server_over_http(url, tmp_path):
     async with connect_mcp_http(url, headers=TOKEN, connect_timeout=90) as connection:
         await use_every_tool(connection, tmp_path)
