@@ -97,7 +97,8 @@ class PostgresCheckpointStore(SqlCheckpointStore):
 
     async def _write(self, body: Callable[[Connection], T]) -> T:
         if isinstance(body, _OneStatement):
-            return await self._pool.write_at_once(body)
+            result: T = await self._pool.write_at_once(body)
+            return result
         return await super()._write(body)
 
     async def _migrate(self, name: str, migrations: Sequence[Sequence[str]]) -> None:
