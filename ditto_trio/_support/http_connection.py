@@ -92,7 +92,7 @@ class Connection(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
 
     _socket: SocketStream | None = None
     _stream: ByteStream  # the socket, with any TLS
-    _reply: _Reply
+    _reply = _Reply()  # an empty one, until the first request
     _patience: float | None = None
 
     def __init__(self, tls: ssl.SSLContext, proxy: httpx.URL | None, proxy_tls: ssl.SSLContext) -> None:
@@ -144,6 +144,9 @@ class Connection(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
     async def aclose(self) -> None:
         """Close the socket, even when cancelled."""
         if self._socket is not None:
+            with suppress(OSError):  # asyncio closes only on its next turn, and the server should stop now
+                self._raw.shutdown(socket.SHUT_RDWR)
+            self._reply.parser = None  # see `feed`
             with anyio.CancelScope(shield=True):
                 await self._socket.aclose()
 

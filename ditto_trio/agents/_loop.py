@@ -53,20 +53,19 @@ class AgentLoop(ABC):
         self._waiting = waiting
         self._pieces: list[str] | None = None  # of the reply that is being written
         self._refusal: AgentError | None = None
-        options: StepOptions = {"label": "model", **sample_options}
-        self._sample = Graph[int](f"{self.graphs}.sample").node(
-            "sample", SAMPLE, [], lambda *_: self.request, **options
-        )
-        self._actions_id = f"{self.graphs}.actions"
+        self._sample_options: StepOptions = {"label": "model", **sample_options}
+        self._sample_id, self._actions_id = f"{self.graphs}.sample", f"{self.graphs}.actions"
 
     async def run(self, plan: Plan, transcript: Transcript) -> SampleOutput:
         """Take turns until `is_over`, and give the last reply."""
         self.plan, self.transcript = plan, transcript
         plan.listen(self.hear)
+        sample: Graph[int] = Graph(self._sample_id)
+        sample = sample.node("sample", SAMPLE, [], lambda *_: self.request, **self._sample_options)
         slips = 0
         while True:
             self.turn += 1
-            reply = await self._ask()
+            reply = await self._ask(sample)
             slip = await (self._act() if self.actions else self._judge_answer(reply))
             slips = slips + 1 if slip else 0
             went_on = any(plan.recall(f"{note} {self.turn + 1}") is not None for note in ("calls", "answer"))
@@ -142,7 +141,7 @@ class AgentLoop(ABC):
     async def run_calls(self, plan: Plan, routes: Mapping[str, Route]) -> None:
         """Run some of this turn's calls as one graph."""
         chosen = [action for id, action in self.actions.items() if id in routes]
-        graph = Graph[Any](self._actions_id)
+        graph: Graph[Any] = Graph(self._actions_id)
         for action in chosen:
             graph = self.add_step(graph, action, routes[action.call.id])
         calls = [self.turn, [action.call for action in chosen]]
@@ -150,10 +149,10 @@ class AgentLoop(ABC):
 
     # Deciding
 
-    async def _ask(self) -> SampleOutput:
+    async def _ask(self, sample: Graph[int]) -> SampleOutput:
         self.acting, self.actions = False, {}
         self.request = await self.next_request()
-        results = await self.guarded(lambda: self.plan.run(self._sample, self.turn))
+        results = await self.guarded(lambda: self.plan.run(sample, self.turn))
         reply = reply_in(results["sample"])
         if self._refusal is not None:
             raise self._refusal
@@ -211,7 +210,7 @@ class AgentLoop(ABC):
 
     def hear(self, event: StepEvent) -> None:
         """Take in an event of one of the plan's graphs."""
-        if event.graph_id == self._sample.id:
+        if event.graph_id == self._sample_id:
             if event.kind == "report":
                 kind, text = delta_in(event.payload)
                 if text and self._pieces is not None:

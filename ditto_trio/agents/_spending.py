@@ -32,13 +32,17 @@ class Spending:
 
     def __init__(self, limits: Limits, outer: "Spending | None" = None) -> None:
         self.limits = limits
-        self.accounts: tuple[Spending, ...] = (self, *outer.accounts) if outer else (self,)
+        self._above = outer.accounts if outer else ()
         self.steps = 0
         self.under_way = 0  # model calls, which count as steps once they have a reply
         self.cost = 0.0
         self.unpriced = 0
         self.counted: Usage | None = None
         self.plan: Plan | None = None
+
+    @property
+    def accounts(self) -> "tuple[Spending, ...]":
+        return (self, *self._above)
 
     @property
     def usage(self) -> Usage:

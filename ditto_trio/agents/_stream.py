@@ -129,6 +129,7 @@ class AgentStream(Generic[Output_co]):
 
     def _end(self) -> None:
         self._over = True
+        self._run.shared.emit = None  # it refers back to this stream
         self._run.thread.end()
         self._readable.notify()
 

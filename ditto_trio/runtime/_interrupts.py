@@ -10,7 +10,8 @@ from collections.abc import Callable
 import sniffio
 
 from ._core import dispatch
-from ._core.call import Call, call_body
+from ._core.body import call_body
+from ._core.call import Call
 from ._core.fork import Fork
 from ._core.lifecycle import Engine
 from ._core.plan_state import PlanState

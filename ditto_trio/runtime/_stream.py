@@ -14,8 +14,9 @@ import anyio.lowlevel
 from ditto_trio._support.waiting import wait_despite_cancel
 from ditto_trio.contracts import MisuseError, RunStoppedError
 
-from ._core.call import Call
+from ._core.body import run_body
 from ._core.lifecycle import Engine
+from ._core.stream_call import Left, StreamCall
 from ._core.watching import Buffer
 from ._describe.options import DEFAULT_OPTIONS
 from ._describe.step_event import StepEvent
@@ -61,21 +62,23 @@ class Stream(Generic[T]):
     async def __aenter__(self) -> Self:
         if self._finished is not None:
             raise MisuseError("A stream can be entered only once.")
-        call = Call(self._engine, "stream", self._name, DEFAULT_OPTIONS, self._engine.admit())
+        call = self._call = StreamCall(
+            self._engine, "stream", self._name, DEFAULT_OPTIONS, self._engine.admit()
+        )
         call.streams += (self._buffer,) if self._watch else ()
         call.hidden_deadline = min(call.hidden_deadline, anyio.current_effective_deadline())
-        self._scope = anyio.CancelScope()
         self._finished = anyio.Event()
         self._engine.enter(call)
-        self._engine.spawn(self._produce, call, self._finished)
+        self._engine.spawn(self._produce, self._finished)
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         assert self._finished is not None
-        self._scope.cancel()
-        await wait_despite_cancel(self._finished)
+        if not self._finished.is_set():
+            self._call.cancel()
+            await wait_despite_cancel(self._finished)
         if error is None and isinstance(self._outcome, BaseException) and not self._raised:
             raise self._outcome
 
@@ -93,14 +96,14 @@ class Stream(Generic[T]):
             await self._buffer.wait_for_event()
         return self._buffer.take()
 
-    async def _produce(self, call: Call, finished: anyio.Event) -> None:
+    async def _produce(self, finished: anyio.Event) -> None:
         try:
-            with self._scope:
-                self._outcome = (await call.run_body(self._work),)
-        except self._engine.cancelled_class:
-            raise
+            self._outcome = (await run_body(self._call, self._work),)
+        except Left:
+            pass
         except BaseException as error:
             self._outcome = error
         finally:
+            del self._work  # which often refers back to the reader
             finished.set()
             self._buffer.close()

@@ -13,7 +13,7 @@ Invariants:
    starts, and each task has a time at which it is cancelled. Later halts can only bring that forward.
 4. A call that a handler makes through `ctx` is part of that step, which may have been given time to finish.
    So it goes on until the step is cancelled. A call that a body makes stops together with the body.
-5. No call outlives the handler or the body that made it: `reap` cancels those that were left running.
+5. No call outlives the handler or the body that made it: `reap` in `body.py` cancels any that are left.
 """
 
 import contextvars
@@ -21,15 +21,16 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack
-from types import MappingProxyType
-from typing import TYPE_CHECKING, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import anyio
+from anyio.abc import TaskGroup
 
 from ditto_trio._support.waiting import first_error
 from ditto_trio.contracts import MisuseError, RunStoppedError
 
+from .._describe.instrument import entered
 from .._describe.options import Options
 from .._describe.ports import Invocation
 from .._durable import GraphJournal
@@ -51,8 +52,6 @@ if TYPE_CHECKING:
     from .lifecycle import Engine
     from .step import StepRun
 
-T = TypeVar("T")
-
 logger = logging.getLogger("ditto_trio.runtime")
 
 STOPS = ("stopped", "shutdown")
@@ -60,13 +59,19 @@ _DEEPEST = 100  # cancellation recurses through nested calls, and must not run o
 _INSTRUMENTED = frozenset({"invoke", "run", "loop", "plan", "cleanup", "receive"})
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Call:
-    # Most calls never change these, so they are class attributes, which cost nothing to set up.
+    engine: "Engine"
+    kind: str
+    name: str
+    options: Options
+    owner: "Call | StepRun | None"
+
     reason: StopReason | None = None
-    complete = False  # nothing was left undone
-    cancelled = False  # the caller's task has been cancelled, for whatever reason
-    graceless = False
-    depth = 0
+    complete: bool = False  # nothing was left undone
+    cancelled: bool = False  # the caller's task has been cancelled, for whatever reason
+    graceless: bool = False
+    depth: int = 0
     journal: GraphJournal | None = None  # of the graph that it is running
     within: "StepRun | None" = None  # the innermost step that it runs inside
     records: tuple[RunRecord, ...] = ()  # every record that gets this call's graphs
@@ -76,8 +81,8 @@ class Call:
     streams: tuple[Buffer, ...] = ()
     listeners: tuple[Listener, ...] = ()
     received: Invocation | None = None  # from a remote caller, who gets the reports
-    trace: Mapping[str, str] = MappingProxyType({})
-    hidden_deadline = math.inf  # for `ctx.deadline`, where a grace or a stream hides the caller's
+    trace: Mapping[str, str] = field(default_factory=dict)
+    hidden_deadline: float = math.inf  # for `ctx.deadline`, where a grace or a stream hides the caller's
     nested: "set[Call] | None" = None
     _interrupt: BaseException | None = None
     # The error of the latest graph of its body. If the body passes that on, it counts as before any stop.
@@ -85,21 +90,22 @@ class Call:
     halted_at: float | None = None
     waits: set[anyio.CancelScope] | None = None  # of its body, which a stop ends at once
     _signal_grace: float | None = None
+    step: "StepRun | None" = field(init=False)  # the step that made this call through `ctx`
+    parent: "Call | None" = field(init=False)
+    origin: CallTask | None = field(init=False)  # the task that made it
+    tasks: set[CallTask] = field(init=False)
+    errors: list[tuple[str, BaseException]] = field(init=False)
+    done: anyio.Event = field(init=False)
+    deadline: float = field(init=False)
+    _caller: anyio.TaskInfo | None = field(init=False)
+    _context: contextvars.Context = field(init=False)
+    _group: TaskGroup = field(init=False)
 
-    def __init__(
-        self, engine: "Engine", kind: str, name: str, options: Options, owner: "Call | StepRun | None"
-    ):
-        self.engine = engine
-        self.kind = kind
-        self.name = name
-        self.options = options
-        self.owner = owner
-        self.step = None if isinstance(owner, Call) else owner  # the step that made this call through `ctx`
-        self.parent: Call | None = owner if owner is None or isinstance(owner, Call) else owner.call
-        self.origin = current_task.get()
-        self.tasks: set[CallTask] = set()
-        self.errors: list[tuple[str, BaseException]] = []
-        self.done = engine.make.event()
+    def __post_init__(self) -> None:
+        engine, options, owner = self.engine, self.options, self.owner
+        self.step = None if isinstance(owner, Call) else owner
+        self.parent = owner if owner is None or isinstance(owner, Call) else owner.call
+        self.origin, self.tasks, self.errors, self.done = current_task.get(), set(), [], engine.make.event()
         if self.parent is not None:
             self._inherit(self.parent)
         if self.origin is not None and (around := next(enclosing_tasks(engine), None)):
@@ -137,10 +143,8 @@ class Call:
         self.engine.enter(self)
         failure = None
         try:
-            if self.engine.instruments and self.kind in _INSTRUMENTED:
-                with ExitStack() as stack:
-                    for instrument in self.engine.instruments:
-                        stack.enter_context(instrument.call(self.kind, self.name, self.trace))
+            if (instruments := self.engine.instruments) and self.kind in _INSTRUMENTED:
+                with entered(each.call(self.kind, self.name, self.trace) for each in instruments):
                     await self._supervise(main)
             else:
                 await self._supervise(main)
@@ -149,6 +153,7 @@ class Call:
             raise
         finally:
             self.engine.leave(self)
+            self.listeners = ()  # they refer back to their plan
             if self.options.record is not None:
                 self.options.record.error = failure
             del failure  # or this frame and the error would keep each other alive
@@ -160,7 +165,7 @@ class Call:
     async def _supervise(self, main: Callable[[CallTask], Awaitable[None]]) -> None:
         self._caller = anyio.get_current_task()
         self._context = contextvars.copy_context()
-        self.deadline: float = min(anyio.current_effective_deadline(), self.hidden_deadline)
+        self.deadline = min(anyio.current_effective_deadline(), self.hidden_deadline)
         signal = self.options.signal
         unsubscribe = signal and signal.subscribe(self._on_signal)
         try:
@@ -183,6 +188,7 @@ class Call:
         self.reason = None
 
     async def _wait_for_tasks(self, main: Callable[[CallTask], Awaitable[None]]) -> None:
+        cancellation = None
         try:
             async with self.engine.make.group() as self._group:
                 self.spawn(main)
@@ -190,14 +196,25 @@ class Call:
                     await self.done.wait()
                 except (KeyboardInterrupt, SystemExit) as interrupt:
                     self.interrupted(interrupt)
-                except BaseException:
+                except BaseException as raised:
+                    # This task can log a slow drain itself, which spares `halt` starting one for that.
+                    logs = self.halted_at is None and isinstance(raised, self.engine.cancelled_class)
+                    self.halted_at = time.time() if logs else self.halted_at
                     self._caller_cancelled()
+                    if logs and self._is_in_a_step():
+                        await log_slow_drain(self, "cancelled")
                     raise
         except BaseExceptionGroup as group:
             parts = take_apart(group, self.engine.cancelled_class)
             if parts.interrupt is None and parts.error is None:
-                raise first_error(group) from None  # trio's nursery wraps even a cancellation
-            self.interrupted(parts.interrupt or group)  # trio delivered Ctrl-C while the group was closing
+                cancellation = first_error(group)  # trio's nursery wraps even a cancellation
+            else:  # trio delivered Ctrl-C while the group was closing
+                self.interrupted(parts.interrupt or group)
+        try:
+            if cancellation is not None:
+                raise cancellation
+        finally:
+            del cancellation  # see `supervise`
 
     def _error(self) -> BaseException:
         if self.reason is None:  # nothing was halted, and yet steps are left: they wait for paused ones
@@ -220,24 +237,6 @@ class Call:
     def _log_errors(self) -> None:
         for where, error in self.errors:
             logger.error("%s failed in a call that was cancelled", where, exc_info=error)
-
-    async def run_body(self, body: Callable[[], Awaitable[T]]) -> T:
-        """Supervise a function that makes calls of its own, and give its result."""
-        result: T | None = None
-
-        async def main(task: CallTask) -> None:
-            nonlocal result
-            if self.stopping():
-                return
-            task.busy = True
-            try:
-                result = await call_body(body)
-                self.complete = True
-            finally:
-                await reap(self)
-
-        await self.supervise(main)
-        return cast(T, result)
 
     # In tasks
 
@@ -274,6 +273,7 @@ class Call:
             self.stopping()
             if not task.scope.cancel_called:
                 return parts._replace(error=unexpected_cancellation(raised))
+            raised.__traceback__ = None  # or a cycle in any frame would keep all of them alive
         return parts
 
     def fail(self, where: str, error: BaseException) -> None:
@@ -292,7 +292,7 @@ class Call:
                 self.halt(parent.reason, 0)
         if self.options.signal is not None:
             self._check_signal()
-        if not self.cancelled and self._caller.has_pending_cancellation():
+        if not self.cancelled and self._caller and self._caller.has_pending_cancellation():
             self._caller_cancelled()
         return self.reason is not None
 
@@ -311,9 +311,8 @@ class Call:
         """Start no more steps, and cancel the running ones after `grace` seconds."""
         if self.halted_at is None:
             self.halted_at = time.time()
-            if any(task.step and task.busy for task in self.tasks):
-                who = f"The {self.kind} {self.name!r} is stopping ({self.reason or reason})"
-                self._group.start_soon(log_slow_drain, who, self.done, self.running_steps, name=self.name)
+            if self._is_in_a_step():
+                self._group.start_soon(log_slow_drain, self, self.reason or reason, name=self.name)
         self.reason = self.reason or reason
         for task in self.tasks:
             task.cancel_after(self._grace_of(task, reason, grace))
@@ -384,21 +383,8 @@ class Call:
             self._signal_grace = grace
             self.halt("stopped", grace)
 
+    def _is_in_a_step(self) -> bool:
+        return any(task.step and task.busy for task in self.tasks)
+
     def running_steps(self) -> list[str]:
         return [task.step.describe() for task in self.tasks if task.step and task.busy]
-
-
-async def call_body(body: Callable[[], Awaitable[T]]) -> T:
-    """Await the application's code. This is a function so that `interrupts.py` can let Ctrl-C into it."""
-    return await body()
-
-
-async def reap(owner: "Call | StepRun") -> None:
-    """End the calls that a handler or a body started in tasks of its own and did not wait for."""
-    while owner.nested:
-        call = next(iter(owner.nested))
-        call.waive_graces()
-        call.halt("stopped", 0)
-        with anyio.CancelScope(shield=True):
-            await call.done.wait()
-        owner.nested.discard(call)

@@ -17,7 +17,7 @@ from ditto_trio.contracts import (
 from .._describe.ports import Invocation, Transport
 from .._workers.replica import Replica
 from .._workers.router import Waiter
-from .call import reap
+from .body import reap
 
 if TYPE_CHECKING:
     from .step import StepRun

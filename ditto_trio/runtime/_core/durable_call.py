@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from .._describe.options import Options
 from .._durable import Journal
+from .body import run_body
 from .call import Call
 from .lifecycle import Engine
 from .step import StepRun
@@ -41,7 +42,7 @@ class DurableCall(Generic[T]):
     def run(self) -> Awaitable[T]:
         checkpoint = self._options.checkpoint
         assert checkpoint is not None
-        return self._outer.run_body(lambda: checkpoint.__ditto_drive__(self))
+        return run_body(self._outer, lambda: checkpoint.__ditto_drive__(self))
 
     async def work(self, journal: Journal) -> T:
         outer = self._outer

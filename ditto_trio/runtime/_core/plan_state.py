@@ -34,6 +34,7 @@ from ditto_trio.contracts import (
 from .._describe.options import PlanTerms, RunOptions
 from .._durable import Journal
 from .._records.record import PlanRecord
+from .body import run_body
 from .call import STOPS, Call
 from .failures import is_pause, stop_error
 from .launch import Launcher, Pins
@@ -76,11 +77,15 @@ class PlanState:
         self.launcher = Launcher(call.engine, call, journal)
         is_branch = outer is not None and outer.call is call
         starts_a_run = outer is None or (call.options.checkpoint is not None and not is_branch)
-        self.outermost: PlanState = self if starts_a_run or outer is None else outer.outermost
+        self._outermost: PlanState | None = None if starts_a_run or outer is None else outer.outermost
         # The counts of running graphs that this function adds to: its plan's, then those around that.
         self.counts: tuple[_Running, ...] = outer.counts if outer else ()
         if not is_branch:
             self.counts = (_Running(), *self.counts)
+
+    @property
+    def outermost(self) -> "PlanState":
+        return self._outermost or self
 
     def current(self) -> "PlanState":
         """Give the function that is calling. A branch may use its plan's `Plan` in place of its own."""
@@ -238,7 +243,7 @@ def start_plan(
         state = PlanState(call, journal, outer, most, concurrency, pins)
         record = call.plan_record = PlanRecord(name=name, parent=call.plan_record, started_at=time.time())
         try:
-            return await call.run_body(lambda: body(state))
+            return await run_body(call, lambda: body(state))
         except BaseException as error:
             if call.records:  # with nobody to read it, it would only keep its frames alive
                 record.error = error

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,6 +13,7 @@ import anyio.lowlevel
 from ditto_trio._support.nodes import result_in
 from ditto_trio.contracts import JsonValue, MisuseError, NodeType, StepTimeoutError
 
+from .._describe.instrument import entered
 from .._describe.ports import Execution
 from .._describe.step_event import FailedStepEvent, StepEvent
 from .._describe.step_spec import Retry, StepSpec, pause_before_retry
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from .scheduler import GraphRun
 
 TIME_SLICE = 0.001  # seconds that steps may keep the event loop to themselves
+_NOTHING = nullcontext()
 _NO_OUTPUTS: MappingProxyType[str, Any] = MappingProxyType({})
 
 
@@ -192,9 +194,8 @@ class StepRun(StepState):
         for stream in self.call.streams:
             await stream.wait_for_room(self.call)
             await self.unless_stopping()
-        with ExitStack() as stack:
-            for instrument in self.call.engine.instruments:
-                stack.enter_context(instrument.step(record))
+        instruments = self.call.engine.instruments
+        with entered(each.step(record) for each in instruments) if instruments else _NOTHING:
             try:
                 return await self.execute()
             finally:

@@ -1,7 +1,7 @@
 """The interface through which tracing and metrics watch a runtime."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from typing import Protocol
 
 from .._records.record import StepRecord
@@ -22,3 +22,11 @@ class Instrument(Protocol):
 
     def trace(self) -> Mapping[str, str]:
         """Give the context that a remote call made now should carry."""
+
+
+def entered(managers: Iterable[AbstractContextManager[object]]) -> AbstractContextManager[object]:
+    """Enter all of them, and give what leaves them again."""
+    with ExitStack() as stack:
+        for manager in managers:
+            stack.enter_context(manager)
+        return stack.pop_all()

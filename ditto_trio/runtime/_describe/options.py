@@ -68,7 +68,7 @@ class Options:
 
     def inner(self, given: RunOptions) -> "Options":
         """Give the options of a call inside this one: the same durations, unless `given` has others."""
-        if not given and self is DEFAULT_OPTIONS:
+        if not given and self.signal is None and self.record is None and self.checkpoint is None:
             return self
         if unknown := given.keys() - RunOptions.__optional_keys__:
             known = ", ".join(RunOptions.__annotations__)

@@ -17,6 +17,7 @@ import anyio.lowlevel
 from ditto_trio._support.wakeup import Wakeup
 from ditto_trio.contracts import DittoError, GraphError, MisuseError, RunStoppedError
 
+from .._core.body import run_body
 from .._core.call import Call
 from .._core.failures import take_apart
 from .._core.lifecycle import Engine
@@ -136,7 +137,7 @@ class Inbox:
                 await pending
 
         try:
-            await call.run_body(body)
+            await run_body(call, body)
         except self._engine.cancelled_class:
             raise
         except BaseException as error:

@@ -55,18 +55,21 @@ class Model:
         self._provider = provider
         self._choice = choice
         self._metadata = metadata
-        self._invoke: Callable[[SampleInput, Report], Awaitable[SampleOutput]] = self._ask_provider
+        self._budgets: list[TokenBudget] = []
 
     def limit(self, budget: TokenBudget) -> None:
         """Pay for every later call out of `budget` too."""
-        self._invoke = functools.partial(pay_for, budget, max_tokens_of(self._provider), self._invoke)
+        self._budgets.append(budget)
 
     async def call(self, request: SampleInput, report: Report) -> SampleOutput:
         """Make one call. An answer to `output_schema` is not yet read."""
         check_sample(request)
         if request.model != self._choice or request.metadata is not self._metadata:
             request = replace(request, model=self._choice, metadata=self._metadata)
-        return checked_reply(await self._invoke(request, report), request)
+        invoke: Callable[[SampleInput, Report], Awaitable[SampleOutput]] = self._ask_provider
+        for budget in self._budgets:
+            invoke = functools.partial(pay_for, budget, max_tokens_of(self._provider), invoke)
+        return checked_reply(await invoke(request, report), request)
 
     async def _ask_provider(self, request: SampleInput, report: Report) -> SampleOutput:
         streamed = False
