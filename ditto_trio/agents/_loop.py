@@ -278,7 +278,9 @@ def reply_in(result: NodeResult[SampleOutput]) -> SampleOutput:
     try:
         return result.unwrap()
     except DittoError as error:
-        raise AgentError(str(error), code=error.code) from error
+        failure = AgentError(str(error), code=error.code)
+        failure.retryable = bool(result.error and result.error.retryable)
+        raise failure from error
 
 
 def delta_in(payload: object) -> tuple[object, str]:

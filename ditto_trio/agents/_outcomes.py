@@ -29,9 +29,11 @@ class AgentError(DittoError):
 
     The code is MAX_STEPS, MAX_TOKENS, MAX_COST, COST_UNAVAILABLE, TIMEOUT, TOO_MANY_RETRIES, RUN_STOPPED,
     TOOL_FAILED (with the tool's own exception as the cause), or that of the model's or the tool's failure.
+    `retryable` is true if a model call failed for a reason that may pass, such as an outage.
     """
 
     code = "AGENT_FAILED"
+    retryable = False
 
     def __init__(self, message: str, *, code: str | None = None) -> None:
         super().__init__(message)

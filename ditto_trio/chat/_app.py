@@ -86,6 +86,7 @@ class ChatApp(Protocol):
 
         It is for your own staff routes, so `may_approve` is not asked. The model hears a denial's `reason`.
         Gives the turn's status once it has ended or paused again, or `None` if that approval is not open.
+        Decisions on one turn are taken one after another.
         """
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
+
 from ditto_trio.agents import Agent
 from ditto_trio.checkpoints import CheckpointError
 from ditto_trio.contracts import RunStoppedError, ToolCall, from_json
@@ -13,6 +15,8 @@ from ._hold import Storage
 from ._play import answer, play
 from ._tables import Key
 from ._turns import TurnStatus
+
+_LOOK_AGAIN = 0.1  # seconds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,20 +47,23 @@ async def decide(
     agent: Agent[Any, Any], storage: Storage, key: Key, decision: Decision, **options: Any
 ) -> TurnStatus | None:
     """Answer an approval and go on with its turn. Give `None` if it is not open."""
-    row = await storage.find(key)
-    if row is None or decision.approval_id not in await _open_approvals(storage, row.run_id):
-        return None
-    try:
-        async with storage.hold(key, row) as hold:
-            if not await answer(hold, decision):
-                return None
-            hold.record.prepare_to_resume()
-            await play(agent, hold, lambda: None, **options)
-            return hold.record.turns[-1].header.status
-    except (CheckpointError, RunStoppedError) as error:
-        if error.code in ("RUN_STOPPED", "RUN_NOT_FOUND"):  # the owner has just cut in
-            return None
-        raise
+    while (row := await storage.find(key)) is not None:
+        if decision.approval_id not in await _open_approvals(storage, row.run_id):
+            break
+        try:
+            async with storage.hold(key, row) as hold:
+                if not await answer(hold, decision):
+                    break
+                hold.record.prepare_to_resume()
+                await play(agent, hold, lambda: None, **options)
+                return hold.record.turns[-1].header.status
+        except (CheckpointError, RunStoppedError) as error:
+            if error.code in ("RUN_STOPPED", "RUN_NOT_FOUND"):  # the owner has just cut in
+                break
+            if error.code not in ("RUN_IN_USE", "CONVERSATION_BUSY"):
+                raise
+        await anyio.sleep(_LOOK_AGAIN)  # somebody else is deciding on this call, or on another of the turn
+    return None
 
 
 async def _open_approvals(storage: Storage, run_id: str | None) -> dict[str, ToolCall]:

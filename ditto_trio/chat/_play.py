@@ -8,6 +8,7 @@ from typing import Any
 
 from ditto_trio.agents import (
     Agent,
+    AgentError,
     AgentEvent,
     ApprovalNeeded,
     Conversation,
@@ -145,10 +146,13 @@ class _Listener:
 def _for_the_client(error: Exception, turn: Turn, prompt: Message) -> ErrorInfo:
     """Leave out the error's own text, which may hold addresses, data or a vendor's words."""
     code = error.code if isinstance(error, DittoError) else "EXECUTION_FAILED"
+    info = ErrorInfo(
+        code=code, message="", retryable=(isinstance(error, AgentError) and error.retryable) or None
+    )
     if isinstance(error, UnknownOutcomeError):
         words = IN_DOUBT
-    elif turn.refused_attachments(prompt, code):
+    elif turn.refused_attachments(prompt, info):
         words = f"The model did not take this message ({code}). A new one goes on without its attachments."
     else:
         words = f"The agent could not finish ({code}). The server's log says why."
-    return ErrorInfo(code=code, message=words)
+    return replace(info, message=words)

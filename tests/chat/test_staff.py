@@ -5,7 +5,6 @@ import pytest
 
 from ditto_trio import ConfigError
 from ditto_trio.chat import Caller, create_chat_app
-from ditto_trio.checkpoints import CheckpointError
 from ditto_trio.cli._runs import store_at
 from tests.support.chats import calls_in, serving, texts_in
 from tests.support.postgres import postgres_server
@@ -57,10 +56,7 @@ async def test_each_decision_takes_effect_while_the_customer_is_away(service, tm
 
 async def test_two_who_approve_at_once_cause_one_refund(service, tmp_path):
     async def approve():
-        try:
-            endings.append(await chat.decide(ANN, "one", id, approved=True))
-        except CheckpointError as error:
-            endings.append(error.code)
+        endings.append(await chat.decide(ANN, "one", id, approved=True))
 
     endings = []
     async with service() as (chat, client):
@@ -69,8 +65,22 @@ async def test_two_who_approve_at_once_cause_one_refund(service, tmp_path):
             group.start_soon(approve)
             group.start_soon(approve)
         assert (await client.shown())["status"] == "finished"
-    assert set(endings) - {None, "RUN_IN_USE", "CONVERSATION_BUSY"} == {"finished"}
+    assert set(endings) == {None, "finished"}
     assert effects(tmp_path) == ["refunded by ann"]
+
+
+async def test_two_calls_of_one_turn_that_are_approved_at_once_both_run(service, tmp_path):
+    async def approve(id):
+        endings.append(await chat.decide(ANN, "one", id, approved=True))
+
+    endings = []
+    async with service() as (chat, client):
+        ids = (await client.say("call refund refund")).approvals
+        async with anyio.create_task_group() as group:
+            for id in ids:
+                group.start_soon(approve, id)
+    assert endings == ["paused", "finished"]
+    assert effects(tmp_path) == ["refunded by ann"] * 2
 
 
 async def test_an_approval_that_a_new_message_withdrew_cannot_be_given(service, tmp_path):

@@ -230,6 +230,17 @@ async def test_an_attachment_that_the_model_refuses_does_not_spoil_the_turns_aft
         assert archive in (await client.shown())["messages"][0]["parts"]
 
 
+async def test_an_attachment_outlasts_an_outage_of_the_model(replica):
+    outage = InferError("It answered HTTP 503.", code="PROVIDER_HTTP_ERROR", retryable=True)
+    model = ScriptedProvider(outage, "A receipt.")
+    photo = {"type": "file", "mediaType": "image/png", "url": "data:image/png;base64,UEs="}
+    async with replica(Agent(model)) as client:
+        failed = await client.say(user_says("What is this?", photo))
+        assert "could not finish" in failed.of("error", "errorText")[0]
+        assert (await client.say("Try again")).text == "A receipt."
+    assert len(media_in(model.requests[1].messages[0].content)) == 1
+
+
 async def test_a_typed_answer_reaches_both_protocols_as_data(replica):
     agent = Agent(ScriptedProvider({"days": 3}, repeat=True), output_type=dict[str, int])
     async with replica(agent) as client:
