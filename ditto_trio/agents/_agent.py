@@ -49,7 +49,7 @@ class Agent(Profile, Generic[Deps_contra, Output_co]):
     - `retries`: how many slips in a row the model may correct.
     - `max_steps` (model calls, 50 by default), `max_total_tokens` and `max_cost` (US dollars) count
       sub-agents too. `max_depth` is how many levels of those there may be. `timeout` is for one `run`,
-      or one call as a sub-agent.
+      for one call as a sub-agent, or from a handoff to this agent until its answer or its own handoff.
     """
 
     def __init__(

@@ -57,7 +57,8 @@ def keep_recent(*, max_tokens: float = math.inf, max_messages: float = math.inf)
 
     async def keep_recent(request: SampleInput, ctx: HookContext[Any]) -> SampleInput:
         system, rest = _split(request.messages)
-        return replace(request, messages=[*system, *_recent(rest, max_tokens - _size(system), max_messages)])
+        recent = _recent(rest, max_tokens - _size(system), max_messages, ctx.history)
+        return replace(request, messages=[*system, *recent])
 
     return keep_recent
 
@@ -90,7 +91,7 @@ def summarise_old(
         summary = log.summary if log.summary and _stands_for(log.summary, messages) else None
         covered = summary.covers if summary else 0
         if _size([*system, *_told(summary), *messages[covered:]]) > max_tokens:
-            end = covered + _start_of_recent(messages[covered:], keep, math.inf)
+            end = covered + _start_of_recent(messages[covered:], keep, math.inf, ctx.history)
             while covered < end:
                 covered, text = _next_part(messages, covered, end, max_tokens)
                 text = f"The summary so far:\n{summary.text}\n\nWhat followed:\n{text}" if summary else text
@@ -105,7 +106,7 @@ def summarise_old(
         head = [*system, *_told(summary)]
         # What the summary does not cover is dropped only if the current turn is too much by itself.
         room = max(max_tokens - _size(head), keep)
-        return replace(request, messages=[*head, *_recent(messages[covered:], room, math.inf)])
+        return replace(request, messages=[*head, *_recent(messages[covered:], room, math.inf, ctx.history)])
 
     return summarise_old
 
@@ -119,20 +120,26 @@ def _size(messages: Sequence[Message]) -> int:
     return sum(map(estimate_tokens, messages))
 
 
-def _start_of_recent(messages: Sequence[Message], tokens: float, count: float) -> int:
-    """Give the start of the latest turns that fit, or that of the last turn if even it does not."""
+def _start_of_recent(messages: Sequence[Message], tokens: float, count: float, history: Conversation) -> int:
+    """Give the start of the latest turns that fit, or that of the current turn if even it does not."""
+    # An earlier hook may have added user messages of its own after the question.
+    question = next(filter(starts_turn, reversed(log_of(history).messages)), None)
+    places = range(len(messages) - 1, -1, -1)
+    latest = next((at for at in places if messages[at] == question), len(messages))
     start = None
-    for at in reversed(range(len(messages))):
+    for at in places:
         tokens, count = tokens - estimate_tokens(messages[at]), count - 1
         if start is not None and (tokens < 0 or count < 0):
             break
-        if starts_turn(messages[at]):
+        if at <= latest and starts_turn(messages[at]):
             start = at
     return start or 0
 
 
-def _recent(messages: Sequence[Message], tokens: float, count: float) -> Sequence[Message]:
-    recent = messages[_start_of_recent(messages, tokens, count) :]
+def _recent(
+    messages: Sequence[Message], tokens: float, count: float, history: Conversation
+) -> Sequence[Message]:
+    recent = messages[_start_of_recent(messages, tokens, count, history) :]
     if len(recent) <= count and _size(recent) <= tokens:
         return recent
     groups: list[list[Message]] = []  # a message, with the results of its calls

@@ -168,7 +168,11 @@ async def _converse(plan: Plan, thread: Thread, first: Profile, prompt: list[Mes
                 )
                 turns = Turns(thread, name, role, own, _delegate)
                 if count or name != first.name:
-                    text = await plan.plan(partial(_take_turns, turns, transcript), count, **_plan_of(name))
+                    with anyio.move_on_after(math.inf if agent is first else agent.timeout) as timer:
+                        part = partial(_take_turns, turns, transcript)
+                        text = await plan.plan(part, count, **_plan_of(name))
+                    if timer.cancelled_caught:
+                        raise _timed_out(agent, agent.timeout)
                 else:
                     text = await _take_turns(turns, transcript, plan, count)
                 if turns.handoff is None:

@@ -1,6 +1,7 @@
 import json
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -93,7 +94,8 @@ async def test_keep_recent_gives_a_valid_history_with_the_question_at_every_budg
                     *(rng.choice("xé") * rng.choice([5, 300, 9000]) for _ in range(rng.randint(1, 3)))
                 )
         budget = rng.randint(1, 5000)
-        sent = (await keep_recent(max_tokens=budget)(SampleInput(messages=messages), None)).messages
+        ctx = SimpleNamespace(history=Conversation([question]))
+        sent = (await keep_recent(max_tokens=budget)(SampleInput(messages=messages), ctx)).messages
         assert (sent[0].role, sent[1].role) == ("system", "user")
         assert question in Conversation(sent).messages
         assert sent[-1].metadata == messages[-1].metadata
@@ -157,3 +159,13 @@ async def test_many_large_results_of_one_turn_fit_one_request_for_a_summary():
     model = ScriptedProvider("Summary", repeat=True)
     await Agent(model, before_model=[summarise_old(max_tokens=2000)]).run("Go", history=history)
     assert max(sum(map(estimate_tokens, sent.messages)) for sent in model.requests) < 2000
+
+
+@pytest.mark.parametrize("trim", [keep_recent(max_messages=1), summarise_old(max_tokens=20)])
+async def test_the_question_is_sent_even_if_an_earlier_hook_has_added_a_user_message_after_it(trim):
+    async def add_notes(request, ctx):
+        return replace(request, messages=[*request.messages, user("Notes. " * 20)])
+
+    model = ScriptedProvider("Said.", repeat=True)
+    await Agent(model, before_model=[add_notes, trim]).run("Why?", history=chat(3))
+    assert [message.content for message in model.requests[-1].messages[-2:]] == ["Why?", "Notes. " * 20]

@@ -1,4 +1,6 @@
+import gc
 import math
+import weakref
 from contextlib import AsyncExitStack
 
 import anyio
@@ -180,3 +182,29 @@ async def test_cutting_a_reply_keeps_the_calls_that_were_made(heard, left, cut):
     history.cut_last_reply(heard)
     assert (contents(history)[1:], statuses(history)) == (left, {"a": "success"})
     assert ["interrupted" in (message.metadata or {}) for message in history.messages[1:]] == cut
+
+
+@pytest.mark.parametrize("ending", ["answered", "left"])
+async def test_a_turn_lets_go_of_its_history_without_the_garbage_collector(ending):
+    """With hundreds of chats open, a collection is a pause that every Stop has to sit out."""
+
+    class Deps:
+        pass
+
+    async def turn():
+        deps = Deps()
+        async with agent.stream("Go", deps=deps) as run:
+            async for event in run:
+                if ending == "left" and isinstance(event, TextDelta):
+                    break
+        return weakref.ref(deps)
+
+    model = ScriptedProvider(call("a", "pay"), ["Do", "ne" if ending == "answered" else math.inf])
+    async with Agent(model, tools=[pay], approver=allow) as agent:
+        gc.disable()
+        try:
+            deps = await turn()
+            await anyio.wait_all_tasks_blocked()
+            assert deps() is None
+        finally:
+            gc.enable()

@@ -161,6 +161,17 @@ async def test_once_a_tool_has_raised_no_sub_agent_starts_anything_new():
     assert len(inner.requests) < 5
 
 
+async def test_an_agent_that_was_handed_to_keeps_to_its_own_timeout_and_a_resume_may_give_it_longer(store):
+    top, checkpoint = script(call("a", "transfer_to_next")), Checkpoint(store, "run")
+    stuck = Agent(script(math.inf), name="next", timeout=0.05)
+    with pytest.raises(AgentError, match="next did not finish") as raised:
+        await Agent(top, handoffs=[stuck]).run("Go", checkpoint=checkpoint)
+    assert raised.value.code == "TIMEOUT"
+
+    result = await Agent(top, handoffs=[Agent(script("Found"), name="next")]).run("Go", checkpoint=checkpoint)
+    assert (result.agent, result.output) == ("next", "Found")
+
+
 async def test_a_sub_agent_keeps_to_its_own_timeout_and_a_resume_may_give_it_longer(store):
     top, checkpoint = script(call("a", "below", task="Go"), "Done"), Checkpoint(store, "run")
     stuck = Agent(script(math.inf), name="below", timeout=0.05)

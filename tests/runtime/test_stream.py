@@ -1,7 +1,9 @@
+import asyncio
+
 import anyio
 import pytest
 
-from ditto_trio import GraphError, RunRecord, RunStoppedError, RuntimeClosedError, StopSignal
+from ditto_trio import DittoError, GraphError, RunRecord, RunStoppedError, RuntimeClosedError, StopSignal
 from tests.support.lab import DO, Gate, background, gives, graph_of, lab, raises, settle, step
 
 pytestmark = pytest.mark.anyio
@@ -214,3 +216,30 @@ async def test_two_readers_share_the_events_and_both_reach_the_end():
             await settle()
             gate.open()
     assert seen.count("ended") == 1
+
+
+async def test_a_deadline_inside_the_work_does_not_stop_the_stream():
+    async def work():
+        with anyio.move_on_after(0):
+            await runtime.invoke(DO, Gate())
+        return await runtime.invoke(DO, gives(1))
+
+    async with lab() as runtime, runtime.stream(work) as events:
+        [event async for event in events]
+    assert events.result == 1
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(
+    ("cancelled", "code"), [("itself", "RUN_STOPPED"), ("another", "UNEXPECTED_CANCELLATION")]
+)
+async def test_a_cancelled_task_ends_a_stream_as_a_stop_only_if_it_is_the_streams_own(cancelled, code):
+    async def work():
+        future = asyncio.get_running_loop().create_future()
+        (asyncio.current_task() if cancelled == "itself" else future).cancel()
+        await future
+
+    async with lab() as runtime, runtime.stream(work) as events:
+        with pytest.raises(DittoError) as raised:
+            await anext(events)
+    assert raised.value.code == code
