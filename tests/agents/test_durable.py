@@ -316,7 +316,8 @@ async def test_look_alike_agents_in_a_plans_own_task_group_keep_their_own_approv
         async with anyio.create_task_group() as group:
             for name in order:
                 group.start_soon(serve, plan, name)
-                await anyio.sleep(0.01)
+                for _ in range(5):  # enough turns for it to come first, and too few for it to pause the run
+                    await anyio.lowlevel.checkpoint()
 
     bobs, answers, order = script(call("r", "refund", amount=9), "Bob's"), {}, ["Alice", "Bob"]
     histories = {
