@@ -27,7 +27,6 @@ from tests.support.streaming_model import TOKEN, model_server
 
 from .agent_contenders import CONTENDERS, OURS, PEERS
 
-ROUNDS = 3
 FILLER = "The parcel left the depot on Monday and is expected soon. " * 8
 CHATS, STOPS = 500, 200
 TOKEN_GAP, STOP_GAP = 1.0, 0.02  # seconds
@@ -42,7 +41,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "short": Workload({"rounds": 1, "tokens": 5}, turns=60),
+    "short": Workload({"rounds": 1, "tokens": 5}, turns=200),
     "1,000-token answer": Workload({"tokens": 1000}, turns=6),
     "300 tokens, one at a time": Workload({"tokens": 300, "gap": 0.001}, turns=2),
     "200 messages, 30 tools": Workload({"rounds": 5, "tokens": 20}, turns=6, messages=200, tools=30),
@@ -222,14 +221,14 @@ def table(title, columns, section, names, rounds):
 
 
 SECTIONS = {
-    "turns": ("ms of CPU for a turn", WORKLOADS, turns, CONTENDERS, ROUNDS),
-    "growth": ("ms of CPU for a turn", ["after 1 turn", "after 100", "after 1,000"], growth, CONTENDERS, 1),
+    "turns": ("ms of CPU for a turn", WORKLOADS, turns, CONTENDERS, 5),
+    "growth": ("ms of CPU for a turn", ["after 1 turn", "after 100", "after 1,000"], growth, CONTENDERS, 3),
     "stop": (
         f"{CHATS} chats streaming",
         ["kB for a chat", "ms to stop one, p50", "p99", "ms to stop all, p50", "p99"],
         stop,
         OURS | PEERS,
-        1,
+        3,
     ),
 }
 
