@@ -144,7 +144,8 @@ class Connection(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
     async def aclose(self) -> None:
         """Close the socket, even when cancelled."""
         if self._socket is not None:
-            with suppress(OSError):  # asyncio closes only on its next turn, and the server should stop now
+            # asyncio closes only on its next turn, and the server should stop now. uvloop refuses this.
+            with suppress(OSError, TypeError):
                 self._raw.shutdown(socket.SHUT_RDWR)
             self._reply.parser = None  # see `feed`
             with anyio.CancelScope(shield=True):

@@ -120,14 +120,23 @@ def _size(messages: Sequence[Message]) -> int:
     return sum(map(estimate_tokens, messages))
 
 
+def _place_of_question(messages: Sequence[Message], history: Sequence[Message]) -> float:
+    """Find the current question, which an earlier hook may have followed with user messages, or rewritten."""
+    asked = next((at for at in reversed(range(len(history))) if starts_turn(history[at])), len(history))
+    replies = sum(message.role == "assistant" for message in history[asked:])
+    for at in reversed(range(len(messages))):
+        replies -= messages[at].role == "assistant"
+        if replies < 0:  # the same words further back were an earlier question
+            break
+        if messages[at] in history[asked : asked + 1]:
+            return at
+    return math.inf
+
+
 def _start_of_recent(messages: Sequence[Message], tokens: float, count: float, history: Conversation) -> int:
     """Give the start of the latest turns that fit, or that of the current turn if even it does not."""
-    # An earlier hook may have added user messages of its own after the question.
-    question = next(filter(starts_turn, reversed(log_of(history).messages)), None)
-    places = range(len(messages) - 1, -1, -1)
-    latest = next((at for at in places if messages[at] == question), len(messages))
-    start = None
-    for at in places:
+    start, latest = None, _place_of_question(messages, log_of(history).messages)
+    for at in reversed(range(len(messages))):
         tokens, count = tokens - estimate_tokens(messages[at]), count - 1
         if start is not None and (tokens < 0 or count < 0):
             break

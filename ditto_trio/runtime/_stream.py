@@ -15,8 +15,8 @@ from ditto_trio._support.waiting import wait_despite_cancel
 from ditto_trio.contracts import MisuseError, RunStoppedError
 
 from ._core.body import run_body
+from ._core.call import Call
 from ._core.lifecycle import Engine
-from ._core.stream_call import Left, StreamCall
 from ._core.watching import Buffer
 from ._describe.options import DEFAULT_OPTIONS
 from ._describe.step_event import StepEvent
@@ -62,14 +62,13 @@ class Stream(Generic[T]):
     async def __aenter__(self) -> Self:
         if self._finished is not None:
             raise MisuseError("A stream can be entered only once.")
-        call = self._call = StreamCall(
-            self._engine, "stream", self._name, DEFAULT_OPTIONS, self._engine.admit()
-        )
+        call = Call(self._engine, "stream", self._name, DEFAULT_OPTIONS, self._engine.admit())
         call.streams += (self._buffer,) if self._watch else ()
         call.hidden_deadline = min(call.hidden_deadline, anyio.current_effective_deadline())
+        self._scope = anyio.CancelScope()
         self._finished = anyio.Event()
         self._engine.enter(call)
-        self._engine.spawn(self._produce, self._finished)
+        self._engine.spawn(self._produce, call, self._finished)
         return self
 
     async def __aexit__(
@@ -77,7 +76,7 @@ class Stream(Generic[T]):
     ) -> None:
         assert self._finished is not None
         if not self._finished.is_set():
-            self._call.cancel()
+            self._scope.cancel()
             await wait_despite_cancel(self._finished)
         if error is None and isinstance(self._outcome, BaseException) and not self._raised:
             raise self._outcome
@@ -96,11 +95,14 @@ class Stream(Generic[T]):
             await self._buffer.wait_for_event()
         return self._buffer.take()
 
-    async def _produce(self, finished: anyio.Event) -> None:
+    async def _produce(self, call: Call, finished: anyio.Event) -> None:
+        # The work gets a child task like any call's. If it leaves a cancel scope open, as an async generator
+        # can, only this stream is broken, and not the runtime's nursery.
         try:
-            self._outcome = (await run_body(self._call, self._work),)
-        except Left:
-            pass
+            with self._scope:
+                self._outcome = (await run_body(call, self._work),)
+        except self._engine.cancelled_class:
+            raise
         except BaseException as error:
             self._outcome = error
         finally:

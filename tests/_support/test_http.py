@@ -20,6 +20,12 @@ from tests.support.programs import free_port
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture(params=["trio", "asyncio", "uvloop"])
+def anyio_backend(request):
+    """uvloop has sockets of its own, and uvicorn uses it if it is installed."""
+    return ("asyncio", {"use_uvloop": True}) if request.param == "uvloop" else request.param
+
+
 async def fetch(http, url, limit=1000, **options):
     async with http.stream("POST", url, content=b"ping", **options) as response:
         return response.status, await response.read(limit)

@@ -169,3 +169,13 @@ async def test_the_question_is_sent_even_if_an_earlier_hook_has_added_a_user_mes
     model = ScriptedProvider("Said.", repeat=True)
     await Agent(model, before_model=[add_notes, trim]).run("Why?", history=chat(3))
     assert [message.content for message in model.requests[-1].messages[-2:]] == ["Why?", "Notes. " * 20]
+
+
+async def test_a_rewritten_question_is_not_taken_for_an_earlier_one_in_the_same_words():
+    async def rewrite(request, ctx):
+        return replace(request, messages=[*request.messages[:-1], user("Yes, says Ann")])
+
+    model = ScriptedProvider("Good.")
+    history = Conversation([user("Yes"), Message(role="assistant", content="Sure?")])
+    await Agent(model, before_model=[rewrite, keep_recent(max_messages=1)]).run("Yes", history=history)
+    assert [message.content for message in model.requests[0].messages] == ["Yes, says Ann"]

@@ -1,3 +1,4 @@
+import asyncio
 import logging
 import math
 import subprocess
@@ -82,6 +83,24 @@ async def test_slow_drain_names_the_steps_that_it_waits_for(reason, warned):
         slow.open()
     who = "The runtime is closing" if reason == "closing" else f"The run 'job' is stopping ({reason})"
     assert message == f"{who} and waits for: Step 'slow' (LAB.DO) of graph 'job'"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_slow_drain_is_still_logged_after_a_second_cancel(warned):
+    slow = Gate()
+    async with lab() as runtime:
+        task = asyncio.create_task(runtime.run(graph_of("job", slow=slow), None, cancel_grace=math.inf))
+        await slow.started.wait()
+        try:
+            for _ in range(2):
+                task.cancel()
+                with anyio.fail_after(30):
+                    assert "waits for: Step 'slow'" in await warned()
+        finally:
+            slow.open()
+            await asyncio.wait([task])
+    assert task.cancelled()
 
 
 @pytest.mark.trio

@@ -1,9 +1,7 @@
-import asyncio
-
 import anyio
 import pytest
 
-from ditto_trio import DittoError, GraphError, RunRecord, RunStoppedError, RuntimeClosedError, StopSignal
+from ditto_trio import GraphError, RunRecord, RunStoppedError, RuntimeClosedError, StopSignal
 from tests.support.lab import DO, Gate, background, gives, graph_of, lab, raises, settle, step
 
 pytestmark = pytest.mark.anyio
@@ -230,16 +228,12 @@ async def test_a_deadline_inside_the_work_does_not_stop_the_stream():
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize(
-    ("cancelled", "code"), [("itself", "RUN_STOPPED"), ("another", "UNEXPECTED_CANCELLATION")]
-)
-async def test_a_cancelled_task_ends_a_stream_as_a_stop_only_if_it_is_the_streams_own(cancelled, code):
+async def test_work_that_leaves_a_cancel_scope_open_breaks_only_its_own_stream():
     async def work():
-        future = asyncio.get_running_loop().create_future()
-        (asyncio.current_task() if cancelled == "itself" else future).cancel()
-        await future
+        anyio.CancelScope().__enter__()  # as an async generator does that is left at a `yield` inside one
 
-    async with lab() as runtime, runtime.stream(work) as events:
-        with pytest.raises(DittoError) as raised:
-            await anext(events)
-    assert raised.value.code == code
+    async with lab() as runtime:
+        with pytest.RaisesGroup(pytest.RaisesExc(RuntimeError, match="cancel scope")):
+            async with runtime.stream(work) as events:
+                [event async for event in events]
+        assert await runtime.invoke(DO, gives(1)) == 1

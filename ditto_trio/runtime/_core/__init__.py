@@ -1,1 +1,1 @@
-"""How a call runs and stops. Only here do files need each other."""
+"""How a call runs and stops. Only this folder has circles of imports."""

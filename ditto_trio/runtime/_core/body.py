@@ -1,4 +1,7 @@
-"""Running a *body*: a function, such as a plan's, that makes calls of its own. None of them outlives it."""
+"""Running a *body*: a function, such as a plan's, that makes calls of its own.
+
+Event handlers and the work of a stream are bodies too. No call outlives the body or the handler that made it.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar, cast

@@ -9,11 +9,11 @@ Invariants:
    cancel scopes of the task that it hits, so cleanup is safe only in another task.
 2. Those tasks never raise. They hand what they catch to `absorb`, and the caller gets one thing: Ctrl-C or an
    exit, else its own cancellation, else whichever came first of an error and a stop.
-3. An error, a cancellation, a `StopSignal` and a shutdown all lead to `halt`. After it, no step of the call
-   starts, and each task has a time at which it is cancelled. Later halts can only bring that forward.
+3. An error, a cancellation, Ctrl-C, a `StopSignal` and a shutdown all lead to `halt`. After it, no step
+   starts, and each task has a time at which it is cancelled, if ever. Later halts only bring that forward.
 4. A call that a handler makes through `ctx` is part of that step, which may have been given time to finish.
-   So it goes on until the step is cancelled. A call that a body makes stops together with the body.
-5. No call outlives the handler or the body that made it: `reap` in `body.py` cancels any that are left.
+   So it goes on until the step is cancelled. A call that a body makes is halted when the body is.
+5. No call outlives the handler or the body that made it: `reap` in `body.py` ends any that are left.
 """
 
 import contextvars
@@ -97,7 +97,7 @@ class Call:
     errors: list[tuple[str, BaseException]] = field(init=False)
     done: anyio.Event = field(init=False)
     deadline: float = field(init=False)
-    _caller: anyio.TaskInfo | None = field(init=False)
+    _caller: anyio.TaskInfo = field(init=False)
     _context: contextvars.Context = field(init=False)
     _group: TaskGroup = field(init=False)
 
@@ -197,12 +197,9 @@ class Call:
                 except (KeyboardInterrupt, SystemExit) as interrupt:
                     self.interrupted(interrupt)
                 except BaseException as raised:
-                    # This task can log a slow drain itself, which spares `halt` starting one for that.
-                    logs = self.halted_at is None and isinstance(raised, self.engine.cancelled_class)
-                    self.halted_at = time.time() if logs else self.halted_at
+                    if self.halted_at is None and isinstance(raised, self.engine.cancelled_class):
+                        await self._cancel_and_drain()
                     self._caller_cancelled()
-                    if logs and self._is_in_a_step():
-                        await log_slow_drain(self, "cancelled")
                     raise
         except BaseExceptionGroup as group:
             parts = take_apart(group, self.engine.cancelled_class)
@@ -215,6 +212,17 @@ class Call:
                 raise cancellation
         finally:
             del cancellation  # see `supervise`
+
+    async def _cancel_and_drain(self) -> None:
+        """Log a slow drain from this task. The task that `halt` would start for that delays every Stop."""
+        self.halted_at = time.time()
+        self._caller_cancelled()
+        try:
+            if self._is_in_a_step():
+                await log_slow_drain(self, "cancelled")
+        finally:
+            if self._is_in_a_step():  # this task was interrupted again
+                self._group.start_soon(log_slow_drain, self, "cancelled", name=self.name)
 
     def _error(self) -> BaseException:
         if self.reason is None:  # nothing was halted, and yet steps are left: they wait for paused ones
@@ -292,7 +300,7 @@ class Call:
                 self.halt(parent.reason, 0)
         if self.options.signal is not None:
             self._check_signal()
-        if not self.cancelled and self._caller and self._caller.has_pending_cancellation():
+        if not self.cancelled and self._caller.has_pending_cancellation():
             self._caller_cancelled()
         return self.reason is not None
 

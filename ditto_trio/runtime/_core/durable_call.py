@@ -1,7 +1,7 @@
 """A call that was given `checkpoint=`.
 
-A second call surrounds it, whose only job is to hold the checkpoint. So the run is let go after its last step
-has ended, whatever happens to the caller. The stop signal stays inside, as it must not cancel that job.
+An outer call claims the run in the store, and releases it after the last step has ended, whatever happens to
+the caller. Only the inner call gets the stop signal, which must not cut that release short.
 """
 
 import dataclasses

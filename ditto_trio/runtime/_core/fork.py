@@ -2,9 +2,10 @@
 
 Invariants:
 
-1. A branch's task never raises, so no branch is cancelled for another's error and no error is wrapped.
+1. A branch's task never raises, so the task group neither cancels the others nor wraps the error.
 2. A fork is *over* once its result or its error is certain. After that no branch starts. `gather` and `map`
-   let the running ones finish, within `error_grace`, and the others cancel them. All are awaited.
+   let the running ones finish, within `error_grace`, while `race`, `first` and `timeout` cancel them. All are
+   awaited.
 3. In a durable run, a winner or a timeout is stored before anything is cancelled for it. On a resume what was
    stored stands, whichever branch comes first this time.
 """

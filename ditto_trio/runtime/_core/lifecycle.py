@@ -6,10 +6,10 @@ Invariants:
 2. While the runtime drains, a new call is accepted only if a running one makes it. So `calls` empties.
 3. The runtime has a task group of its own, for event handlers, streams, replicas' resources and the shutdown.
    All are shielded: cancelling the `async with` block halts calls, and then the usual order still applies.
-4. That order is: refuse new calls, wait for calls, wait for event handlers, end the subscriptions, close the
-   workers' resources. One task goes through it once, and every `close` only waits for that task.
-5. A task can be ended before its first line: by Ctrl-C under trio, or when asyncio cancels all its tasks.
-   Its job is then started again, because somebody waits for what it was to do.
+4. That order is: refuse new calls, wait for calls, wait for event handlers, stop listening for events, close
+   the workers' resources. One task goes through it once, and every `close` only waits for that task.
+5. One of the runtime's own tasks can be ended before its first line: by Ctrl-C under trio, or when asyncio
+   cancels all its tasks. It is then spawned again, because somebody waits for what it was to do.
 """
 
 import contextlib

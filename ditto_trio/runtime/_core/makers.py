@@ -1,7 +1,7 @@
 """The three things that every call makes: a task group, a cancel scope and an event.
 
-On trio, anyio's are wrappers of trio's own and mix freely with them, so a call saves the wrapping. On asyncio
-they are anyio's, which give asyncio the level cancellation that the runtime relies on.
+On trio it uses trio's own, which are quicker than anyio's and mix freely with them. On asyncio it uses
+anyio's, which repeat a cancellation at every `await`, as the runtime needs.
 """
 
 from collections.abc import Callable

@@ -5,10 +5,11 @@ A plan's own function has a `PlanState`, and so has each of its branches. The *b
 Invariants:
 
 1. A function may catch a graph's error and go on. It cannot go on after an *ending*: a stop, a pause, a
-   failure of its checkpoint, or a spent budget. Every later call raises that error, and so does the function.
-2. A stop is raised only once the plan's other graphs have ended. Raised sooner in a task group of the plan's
-   own, it would cancel them.
-3. A function that keeps catching its ending is unwound by an exception that `except Exception` lets through.
+   failure of its checkpoint, or a spent budget. Every later call raises that error again, and the plan
+   raises it even if its function returns.
+2. A stop is raised only once the plan's other graphs have ended. Otherwise, if the plan has opened a task
+   group, the exception would cancel them.
+3. A function that catches its ending 20 times gets an exception that `except Exception` lets through.
 """
 
 import time

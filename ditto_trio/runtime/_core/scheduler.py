@@ -2,15 +2,16 @@
 
 Invariants:
 
-1. A step joins the ready queue once, when its last dependency has succeeded or been skipped. It leaves it
-   once, in that order, and only while the call is not stopping.
+1. A step joins the ready queue when its last dependency has succeeded or been skipped, and again only after
+   a pause. Steps leave it in that order, and only while the call is not stopping.
 2. A task that ends a step takes the next ready one. So a chain costs one task, and so does a whole `Loop`.
-3. A step may block its task. So while other steps are ready, a *spare* task has been spawned to start them.
-   A wide graph gets only one spare until a step really does block, so that quick steps cost few tasks too.
+3. A step may await something. So while other steps are ready, a *spare* task stands by to start them. A wide
+   graph gets only one spare until a step really does wait, so that quick steps cost few tasks too.
 4. A task whose step changed a context variable ends, so every step starts from the caller's variables.
-5. Steps that never block give the event loop a turn every millisecond, or no deadline could fire.
+5. Steps that never wait give the event loop a turn every millisecond, or no deadline could fire.
 6. In a durable run a step may pause, to wait for an answer. When only such steps are left, one task waits for
    the *journal*, which is the checkpoint as the runtime sees it, and queues those that get their answer.
+   If the whole run has nothing else to do, the journal gives up instead, and the call raises its pause.
 """
 
 import operator
@@ -201,8 +202,8 @@ class Scheduler:
 
     def _keep_spares(self, ready: int) -> None:
         startable = int(min(ready, self._limit - self._running))
-        a_step_blocks = self._running > 1
-        self._spawn((startable if a_step_blocks or startable <= _SMALL_FORK else 1) - self._spares)
+        a_step_waits = self._running > 1
+        self._spawn((startable if a_step_waits or startable <= _SMALL_FORK else 1) - self._spares)
 
     def _spawn(self, count: int) -> None:
         for _ in range(count):
