@@ -49,6 +49,8 @@ async def start_group(
 ) -> "Process":
     """Start a process. A cancellation cannot come between its start and the caller's `try`."""
     await anyio.lowlevel.checkpoint_if_cancelled()
+    if any("\0" in str(word) for word in argv):  # uvloop would cut the word there, and run what is left
+        raise ValueError("embedded null byte")
     with anyio.CancelScope(shield=True):
         guard = await _start_guard()
         try:

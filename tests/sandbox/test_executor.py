@@ -79,6 +79,7 @@ def test_wrong_options_are_refused(make, options):
         make(**options)
 
 
+@pytest.mark.parametrize("anyio_backend", ["trio", "asyncio", ("asyncio", {"use_uvloop": True})])
 @pytest.mark.parametrize(("command", "args"), [("no-such-program", []), ("env", ["\0"])])
 async def test_a_command_that_cannot_start_raises_and_leaks_no_pipe(make, command, args):
     await make().run("env")

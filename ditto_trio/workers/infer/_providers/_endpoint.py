@@ -250,7 +250,7 @@ class Endpoint:
     def _take(self, take: Callable[[dict[str, Any]], None], text: str) -> None:
         try:
             try:
-                event = pydantic_core.from_json(text, allow_inf_nan=False)
+                event = pydantic_core.from_json(text, allow_inf_nan=False, cache_strings="keys")
             except ValueError:  # the faster parser refuses half a character, which a delta may end in
                 event = parse_json(text)
             if error := error_in(event):
