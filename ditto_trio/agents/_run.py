@@ -5,7 +5,8 @@ is handed to run one after another inside the plan of the first, so that handing
 """
 
 import math
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypedDict, cast
 
@@ -85,10 +86,9 @@ class Run:
 
     async def finish(self) -> AgentResult[Any]:
         try:
-            with anyio.move_on_after(self._timeout):
+            with _time_limit(self.shared.tree.top, self._timeout):
                 async with self._stage() as self.shared.stage:
                     return await self._plan(self.shared.stage.runner)
-            raise _timed_out(self.shared.tree.top, self._timeout)
         except AgentError as error:
             self._account_for(error)
             raise
@@ -168,11 +168,9 @@ async def _converse(plan: Plan, thread: Thread, first: Profile, prompt: list[Mes
                 )
                 turns = Turns(thread, name, role, own, _delegate)
                 if count or name != first.name:
-                    with anyio.move_on_after(math.inf if agent is first else agent.timeout) as timer:
+                    with _time_limit(agent, math.inf if agent is first else agent.timeout):
                         part = partial(_take_turns, turns, transcript)
                         text = await plan.plan(part, count, **_plan_of(name))
-                    if timer.cancelled_caught:
-                        raise _timed_out(agent, agent.timeout)
                 else:
                     text = await _take_turns(turns, transcript, plan, count)
                 if turns.handoff is None:
@@ -218,14 +216,17 @@ async def _delegate(plan: Plan, caller: Turns, action: Action) -> str:
         task = Message(role="user", content=well_formed(call.arguments["task"]))
         return (await _converse(plan, thread, agent, [task])).text
 
-    with anyio.move_on_after(agent.timeout):
+    with _time_limit(agent, agent.timeout):
         return await plan.plan(converse, caller.turn, call.id, **_plan_of(call.name))
-    raise _timed_out(agent, agent.timeout)
 
 
-def _timed_out(agent: Profile, seconds: float) -> AgentError:
-    problem = f"The agent {agent.name} did not finish in {seconds:g} s. Raise timeout=."
-    return AgentError(problem, code="TIMEOUT")
+@contextmanager
+def _time_limit(agent: Profile, seconds: float) -> Iterator[None]:
+    with anyio.move_on_after(seconds) as timer:
+        yield
+    if timer.cancelled_caught:
+        problem = f"The agent {agent.name} did not finish in {seconds:g} s. Raise timeout=."
+        raise AgentError(problem, code="TIMEOUT")
 
 
 class _PlanOptions(TypedDict):

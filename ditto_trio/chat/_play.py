@@ -146,13 +146,11 @@ class _Listener:
 def _for_the_client(error: Exception, turn: Turn, prompt: Message) -> ErrorInfo:
     """Leave out the error's own text, which may hold addresses, data or a vendor's words."""
     code = error.code if isinstance(error, DittoError) else "EXECUTION_FAILED"
-    info = ErrorInfo(
-        code=code, message="", retryable=(isinstance(error, AgentError) and error.retryable) or None
-    )
+    retryable = isinstance(error, AgentError) and error.retryable
     if isinstance(error, UnknownOutcomeError):
         words = IN_DOUBT
-    elif turn.refused_attachments(prompt, info):
+    elif turn.refused_attachments(prompt, code, retryable):
         words = f"The model did not take this message ({code}). A new one goes on without its attachments."
     else:
         words = f"The agent could not finish ({code}). The server's log says why."
-    return replace(info, message=words)
+    return ErrorInfo(code=code, message=words, retryable=retryable or None)

@@ -122,7 +122,7 @@ class Record:
         if turn.header.status == "interrupted" and written.strip() and passage[-1].role != "assistant":
             passage.append(Message(role="assistant", content=written, metadata={"interrupted": True}))
         prompt, error = turn.prompt_in(messages), turn.header.error
-        refused = error is not None and turn.refused_attachments(prompt, error)
+        refused = error is not None and turn.refused_attachments(prompt, error.code, error.retryable)
         if refused:  # or every later turn would be refused too
             passage[0] = replace(prompt, content=f"{text_of(prompt.content)}\n\n{_LEFT_OUT}")
         if passage != list(messages[start:]):

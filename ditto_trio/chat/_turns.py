@@ -141,10 +141,9 @@ class Turn:
         if not any(part.kind == "text" for part in self.last_reply()) and reply.content:
             self.write("text", text_of(reply.content), agent, None)
 
-    def refused_attachments(self, prompt: Message, error: ErrorInfo) -> bool:
-        """Say whether this error means that the model may not take the prompt's files."""
-        refused = error.code in _REFUSALS and not error.retryable
-        return refused and not self.parts and bool(media_in(prompt.content))
+    def refused_attachments(self, prompt: Message, code: str, retryable: bool | None) -> bool:
+        """Say whether such an error means that the model may not take the prompt's files."""
+        return code in _REFUSALS and not retryable and not self.parts and bool(media_in(prompt.content))
 
     def follow(self, messages: Sequence[Message]) -> None:
         """Take the calls and their results from this turn's messages in the history."""

@@ -185,7 +185,7 @@ async def test_cutting_a_reply_keeps_the_calls_that_were_made(heard, left, cut):
 
 
 @pytest.mark.parametrize("ending", ["answered", "left"])
-async def test_a_turn_lets_go_of_its_history_without_the_garbage_collector(ending):
+async def test_a_turn_lets_go_of_its_deps_without_the_garbage_collector(ending):
     """With hundreds of chats open, a collection is a pause that every Stop has to sit out."""
 
     class Deps:

@@ -199,7 +199,8 @@ class Call:
                 except BaseException as raised:
                     if self.halted_at is None and isinstance(raised, self.engine.cancelled_class):
                         await self._cancel_and_drain()
-                    self._caller_cancelled()
+                    else:
+                        self._caller_cancelled()
                     raise
         except BaseExceptionGroup as group:
             parts = take_apart(group, self.engine.cancelled_class)
@@ -215,7 +216,7 @@ class Call:
 
     async def _cancel_and_drain(self) -> None:
         """Log a slow drain from this task. The task that `halt` would start for that delays every Stop."""
-        self.halted_at = time.time()
+        self.halted_at = time.time()  # with this set, `halt` starts none
         self._caller_cancelled()
         try:
             if self._is_in_a_step():
